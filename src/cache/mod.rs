@@ -1,0 +1,7 @@
+//! The store and the origins, joined.
+
+mod options;
+mod report;
+
+pub use options::*;
+pub use report::*;

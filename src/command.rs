@@ -1,0 +1,172 @@
+//! What clients can ask of one key, and what they get back, whatever the protocol.
+//!
+//! The protocols translate to and from these types. Their meaning is in `store::commands`.
+
+use crate::clock::{Time, Ttl};
+use crate::memory::ValueRef;
+
+pub const MAX_KEY: usize = 250;
+
+/// What memcached counts against `-I` besides the key and the value. We draw the same line.
+const ITEM_OVERHEAD: usize = 59;
+
+/// The size of an item as `-I` measures it.
+#[inline]
+pub fn item_size(key_len: usize, value_len: usize, flags: u32) -> usize {
+    ITEM_OVERHEAD + key_len + value_len + if flags == 0 { 0 } else { 4 }
+}
+
+/// A compare-and-swap token.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Cas(pub u64);
+
+impl Cas {
+    /// No token. It matches nothing.
+    pub const NONE: Cas = Cas(0);
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Command<'a> {
+    Read(Read),
+    Write(Write<'a>),
+    Delete(Delete),
+    Count(Count),
+    Touch(Ttl),
+    /// A write of more than `-I`. A `set` that fails must not leave the old value behind.
+    TooLarge {
+        evict: bool,
+    },
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Read {
+    /// The reply shows the token, so the item must have one.
+    pub wants_cas: bool,
+    /// The client understands stale items and the right to recache.
+    pub meta: bool,
+    /// Does not count as a use of the item.
+    pub peek: bool,
+    pub touch: Option<Ttl>,
+    /// On a miss, store an empty placeholder and win the right to fill it.
+    pub vivify: Option<Ttl>,
+    /// Win the right to recache if less than this remains.
+    pub recache_within: Option<Ttl>,
+    /// The token to give a placeholder; [`Cas::NONE`] picks one.
+    pub new_cas: Cas,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    Set,
+    Add,
+    Replace,
+    Append,
+    Prepend,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Write<'a> {
+    pub mode: Mode,
+    pub value: ValueRef<'a>,
+    pub flags: u32,
+    pub ttl: Ttl,
+    pub compare: Option<Cas>,
+    pub new_cas: Cas,
+    pub wants_cas: bool,
+    /// With an older token, store the value all the same, marked stale.
+    pub accept_older: bool,
+    /// Appending to a missing key creates it, with `ttl`.
+    pub vivify: bool,
+}
+
+impl<'a> Write<'a> {
+    #[inline]
+    pub fn new(mode: Mode, value: ValueRef<'a>, flags: u32, ttl: Ttl) -> Write<'a> {
+        Write {
+            mode,
+            value,
+            flags,
+            ttl,
+            compare: None,
+            new_cas: Cas::NONE,
+            wants_cas: false,
+            accept_older: false,
+            vivify: false,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Delete {
+    pub compare: Option<Cas>,
+    pub new_cas: Cas,
+    /// Keep the item, marked stale, with `ttl` if there is one.
+    pub mark_stale: bool,
+    pub ttl: Option<Ttl>,
+    /// Keep the item, with an empty value.
+    pub empty: bool,
+}
+
+/// `incr` and `decr`.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Count {
+    pub down: bool,
+    pub delta: u64,
+    /// The first value and TTL of a key that is missing.
+    pub create: Option<(u64, Ttl)>,
+    pub touch: Option<Ttl>,
+    pub compare: Option<Cas>,
+    pub new_cas: Cas,
+    pub wants_cas: bool,
+}
+
+/// Who is to recache an item.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Recache {
+    #[default]
+    Nobody,
+    ThisClient,
+    Another,
+}
+
+/// An item on loan to a reply.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Item<'a> {
+    pub value: ValueRef<'a>,
+    pub flags: u32,
+    pub cas: Cas,
+    /// When it stops being fresh, after and before this command's touch.
+    pub expires: Time,
+    pub expired_before: Time,
+    /// Whether it had been read before this command, and the seconds since it was last used.
+    pub fetched: bool,
+    pub idle_seconds: u32,
+    pub stale: bool,
+    pub recache: Recache,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Outcome<'a> {
+    /// A read or a touch found the key.
+    Found(&'a Item<'a>),
+    Stored {
+        cas: Cas,
+        len: usize,
+    },
+    Deleted,
+    Counted {
+        value: u64,
+        cas: Cas,
+        expires: Time,
+    },
+    NotFound,
+    /// The mode's condition did not hold.
+    NotStored,
+    /// The token did not match.
+    Exists,
+    NotNumeric,
+    TooLarge,
+    OutOfMemory,
+    /// A load failed or was late, on a route with `on_error = "error"`.
+    OriginFailed,
+}

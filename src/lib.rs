@@ -1,0 +1,9 @@
+//! Larder: a drop-in memcached replacement that fills itself from S3 and MySQL.
+
+pub mod cache;
+pub mod clock;
+pub mod command;
+pub mod memory;
+pub mod origin;
+pub mod server;
+pub mod template;

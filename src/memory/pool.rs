@@ -1,0 +1,193 @@
+//! Memory mapped from the system and lent out in extents.
+//!
+//! `malloc` keeps freed memory in holes that a change of value sizes cannot reuse, so RSS would
+//! outgrow `-m`. A pool knows which of its free bytes are resident and can hand them back.
+//!
+//! # Safety
+//! This file and `prefetch.rs` hold all of the crate's `unsafe`. Here it rests on one rule: each
+//! byte of a mapping is in exactly one of `warm`, `cold` or a live [`Extent`]. Extents are made
+//! only from ranges just removed from the free sets, cannot be cloned, and are consumed when they
+//! return. So an extent's slice is never aliased, and only unlent bytes are released. Each extent
+//! keeps its mapping alive, and anonymous memory is always initialised.
+#![allow(unsafe_code)]
+
+use std::ops::{Deref, DerefMut, Range};
+use std::sync::Arc;
+
+use memmap2::{Advice, MmapMut, MmapRaw, UncheckedAdvice};
+use rangemap::RangeSet;
+
+const MAPPING: usize = 32 << 20;
+/// Mappings are numbered with a gap between them, so that free ranges never join across two.
+const STRIDE: usize = 2 * MAPPING;
+
+/// Contiguous bytes on loan from a [`Pool`].
+pub struct Extent {
+    bytes: *mut u8,
+    place: Range<usize>,
+    mapping: Arc<MmapRaw>,
+}
+
+// SAFETY: an extent owns its bytes, as a `Box<[u8]>` does.
+unsafe impl Send for Extent {}
+unsafe impl Sync for Extent {}
+
+impl Deref for Extent {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        // SAFETY: see the module's rule.
+        unsafe { std::slice::from_raw_parts(self.bytes, self.place.end - self.place.start) }
+    }
+}
+
+impl DerefMut for Extent {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: see the module's rule.
+        unsafe { std::slice::from_raw_parts_mut(self.bytes, self.place.end - self.place.start) }
+    }
+}
+
+impl Extent {
+    /// Grows over `next` if that follows directly; otherwise hands it back.
+    pub fn join(&mut self, next: Extent) -> Option<Extent> {
+        if !Arc::ptr_eq(&self.mapping, &next.mapping) || self.place.end != next.place.start {
+            return Some(next);
+        }
+        self.place.end = next.place.end;
+        None
+    }
+}
+
+#[derive(Default)]
+pub struct Pool {
+    mappings: Vec<Arc<MmapRaw>>,
+    /// Free and resident.
+    warm: RangeSet<usize>,
+    /// Free and never touched, or given back to the system.
+    cold: RangeSet<usize>,
+    warm_bytes: usize,
+}
+
+impl Pool {
+    pub fn warm_bytes(&self) -> usize {
+        self.warm_bytes
+    }
+
+    /// Lends up to `wanted` bytes, resident ones first. A pool that is only ever asked for
+    /// multiples of one power of two only ever lends such multiples.
+    pub fn take(&mut self, wanted: usize) -> Extent {
+        let place = if let Some(place) = take_lowest(&mut self.warm, wanted) {
+            self.warm_bytes -= place.len();
+            place
+        } else {
+            self.take_cold(wanted)
+        };
+        let mapping = self.mappings[place.start / STRIDE].clone();
+        let bytes = mapping.as_mut_ptr().wrapping_add(place.start % STRIDE);
+        Extent { bytes, place, mapping }
+    }
+
+    fn take_cold(&mut self, wanted: usize) -> Range<usize> {
+        loop {
+            if let Some(place) = take_lowest(&mut self.cold, wanted) {
+                let number = place.start / STRIDE;
+                if !self.cold.overlaps(&span_of(number)) {
+                    allow_huge_pages(&self.mappings[number], true);
+                }
+                return place;
+            }
+            let mapping = MmapRaw::from(MmapMut::map_anon(MAPPING).expect("out of memory"));
+            allow_huge_pages(&mapping, true);
+            self.cold.insert(span_of(self.mappings.len()));
+            self.mappings.push(Arc::new(mapping));
+        }
+    }
+
+    pub fn give_back(&mut self, extent: Extent) {
+        let home = &self.mappings[extent.place.start / STRIDE];
+        assert!(Arc::ptr_eq(home, &extent.mapping), "extent of another pool");
+        self.warm_bytes += extent.place.len();
+        self.warm.insert(extent.place);
+    }
+
+    /// Gives free ranges back to the system, in multiples of `unit`, until `wanted` bytes have gone.
+    pub fn release(&mut self, wanted: usize, unit: usize) -> usize {
+        let system_page = system_page_size();
+        let mut released = 0;
+        while released < wanted
+            && let Some(free) = self.warm.last()
+        {
+            let len = free.len().min((wanted - released).next_multiple_of(unit));
+            let place = free.end - len..free.end;
+            let mapping = &self.mappings[place.start / STRIDE];
+            // Otherwise the kernel would fill the hole again to make a huge page.
+            allow_huge_pages(mapping, false);
+            // Round inwards: a system page may be larger than ours, and shared with an extent.
+            let start = place.start.next_multiple_of(system_page);
+            let end = place.end - place.end % system_page;
+            if start < end {
+                // SAFETY: the range is in `warm`, so nothing refers to it.
+                let _ = unsafe {
+                    mapping.unchecked_advise_range(UncheckedAdvice::DontNeed, start % STRIDE, end - start)
+                };
+            }
+            self.warm.remove(place.clone());
+            self.cold.insert(place);
+            self.warm_bytes -= len;
+            released += len;
+        }
+        released
+    }
+}
+
+fn span_of(mapping: usize) -> Range<usize> {
+    mapping * STRIDE..mapping * STRIDE + MAPPING
+}
+
+fn take_lowest(free: &mut RangeSet<usize>, wanted: usize) -> Option<Range<usize>> {
+    let first = free.first()?;
+    let place = first.start..first.end.min(first.start + wanted);
+    free.remove(place.clone());
+    Some(place)
+}
+
+fn system_page_size() -> usize {
+    let size = nix::unistd::sysconf(nix::unistd::SysconfVar::PAGE_SIZE);
+    size.ok().flatten().expect("POSIX defines the page size") as usize
+}
+
+/// Huge pages spare random reads a TLB miss each. This is only advice, so failure is harmless.
+fn allow_huge_pages(mapping: &MmapRaw, allow: bool) {
+    #[cfg(target_os = "linux")]
+    let advice = if allow { Advice::HugePage } else { Advice::NoHugePage };
+    #[cfg(not(target_os = "linux"))]
+    let advice = if allow { Advice::Random } else { Advice::Normal };
+    let _ = mapping.advise(advice);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn extents_never_overlap_and_survive_releases() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let mut pool = Pool::default();
+        let mut lent: Vec<(u8, Extent)> = Vec::new();
+        for _ in 0..3000 {
+            if lent.len() < 40 || rng.bool() {
+                let (mark, mut extent) = (rng.u8(1..), pool.take(4096 * rng.usize(1..5)));
+                extent.fill(mark);
+                lent.push((mark, extent));
+            } else {
+                let (mark, extent) = lent.swap_remove(rng.usize(..lent.len()));
+                assert_eq!(*extent, *vec![mark; extent.len()]);
+                pool.give_back(extent);
+                pool.release(rng.usize(..3) * 4096, 4096);
+            }
+        }
+    }
+}

@@ -1,0 +1,5 @@
+//! The memcached port.
+
+mod options;
+
+pub use options::*;

@@ -1,0 +1,46 @@
+//! What a server is made from.
+
+use std::time::Duration;
+
+#[derive(Clone, Debug)]
+pub struct ServerOptions {
+    /// `-t`
+    pub threads: usize,
+    /// `-B`
+    pub protocols: Protocols,
+    /// `-F` turns off `flush_all` and `purge`.
+    pub flush_enabled: bool,
+    /// `-X` turns off the commands that list keys.
+    pub dump_enabled: bool,
+    /// `-A`
+    pub shutdown_enabled: bool,
+    /// `-c`, for the cache port and the gateway each.
+    pub max_connections: usize,
+    /// `-o idle_timeout`
+    pub idle_timeout: Option<Duration>,
+    /// `-v`, as `stats settings` shows it.
+    pub verbosity: u8,
+}
+
+impl Default for ServerOptions {
+    fn default() -> Self {
+        ServerOptions {
+            threads: 4,
+            protocols: Protocols::Auto,
+            flush_enabled: true,
+            dump_enabled: true,
+            shutdown_enabled: false,
+            max_connections: 1024,
+            idle_timeout: None,
+            verbosity: 0,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Protocols {
+    /// A connection's first byte decides.
+    Auto,
+    Text,
+    Binary,
+}
