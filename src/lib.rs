@@ -5,5 +5,6 @@ pub mod clock;
 pub mod command;
 pub mod memory;
 pub mod origin;
+pub mod security;
 pub mod server;
 pub mod template;
