@@ -3,12 +3,17 @@
 //! The cache does the rest for every backend: coalescing, batching, deadlines, the limit on
 //! concurrent loads, the breaker, counting and logging.
 
+pub(crate) mod aws;
+pub mod directory;
+mod object_names;
 mod room;
+pub mod s3;
 
 use async_trait::async_trait;
 
 use crate::memory::Value;
 use crate::template::Capture;
+pub use object_names::{ObjectNames, ObjectNamesError};
 pub use room::{Body, Room};
 
 /// One route's way to its origin.
@@ -96,6 +101,16 @@ pub struct Scan {
 /// A position in a listing, meaningful only to the backend that gave it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Cursor(pub Vec<Vec<u8>>);
+
+impl Cursor {
+    pub fn from_text(text: String) -> Cursor {
+        Cursor(vec![text.into_bytes()])
+    }
+
+    pub fn to_text(&self) -> String {
+        String::from_utf8_lossy(&self.0.concat()).into_owned()
+    }
+}
 
 /// A failed load. The message names the cause and the fix, and holds no credential or value.
 #[derive(Clone, Debug, thiserror::Error)]
