@@ -5,6 +5,7 @@
 
 pub(crate) mod aws;
 pub mod directory;
+pub mod mysql;
 mod object_names;
 mod room;
 pub mod s3;

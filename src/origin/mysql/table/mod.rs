@@ -1,0 +1,121 @@
+//! A route that reads a table by its key columns.
+
+mod lookup;
+mod plan;
+mod scan;
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use itertools::Itertools;
+
+use super::database::Statement;
+use super::learned::Learned;
+use super::sql::{describe, quote, same_name};
+use super::{Database, Select, TableName, schema};
+use crate::origin::{Answer, Backend, Cursor, Deliver, Error, Finding, Found, Request, Room, Scan};
+use crate::template::Template;
+use plan::{BATCH, Plan};
+
+pub(super) struct Table {
+    database: Arc<Database>,
+    name: TableName,
+    key: Template,
+    columns: Vec<String>,
+    object: bool,
+    plan: Learned<Plan>,
+}
+
+impl Table {
+    pub fn new(
+        database: Arc<Database>,
+        key: &Template,
+        table: &str,
+        select: Select,
+    ) -> Result<Table, String> {
+        let name = TableName::parse(table, database.address().database.as_deref())?;
+        let (columns, object) = match select {
+            Select::One(column) => (vec![column], false),
+            Select::Object(columns) => (columns, true),
+        };
+        if key.fields().is_empty() {
+            return Err(
+                "the key needs a capture named after the table's key column, as in \"user:{id:int}\"".into(),
+            );
+        } else if columns.is_empty() || columns.iter().any(|column| column.is_empty() || column == "*") {
+            return Err("select names one column, or a list of columns such as [\"name\", \"email\"]".into());
+        } else if let Some(column) = columns.iter().duplicates().next() {
+            return Err(format!("select names {column} twice; remove one"));
+        }
+        Ok(Table { database, name, key: key.clone(), columns, object, plan: Learned::new() })
+    }
+
+    async fn plan(&self) -> Result<Arc<Plan>, Error> {
+        self.plan.get(|| Plan::learn(self)).await
+    }
+
+    fn key_names(&self) -> impl Iterator<Item = &str> {
+        self.key.fields().iter().map(|field| field.name.as_str())
+    }
+
+    fn is_key(&self, column: &str) -> bool {
+        self.key_names().any(|name| same_name(name, column))
+    }
+
+    async fn try_out(&self) -> Result<Vec<Finding>, Error> {
+        let plan = self.database.in_time(async { Ok(Plan::learn(self).await?) }).await?;
+        let statement = Statement { sql: plan.trial(), params: &[], keep: false };
+        self.database.in_time(self.database.run(&statement, &mut ())).await?;
+        // A view has no indexes of its own to judge.
+        if plan.unique || schema::is_view(&self.database, &self.name).await? {
+            return Ok(Vec::new());
+        }
+        let (table, columns) = (&self.name, self.key_names().map(quote).join(", "));
+        let problem = if plan.indexed {
+            format!("({columns}) is not unique in {table}, so a key with several rows fails to load")
+        } else {
+            format!("({columns}) has no index in {table}, so every miss reads the whole table")
+        };
+        Ok(vec![Finding::Warning(format!("{problem}; run ALTER TABLE {table} ADD UNIQUE ({columns})"))])
+    }
+}
+
+#[async_trait]
+impl Backend for Table {
+    async fn load(&self, request: &Request, room: &Room) -> Result<Answer, Error> {
+        let mut answer = Ok(Answer::Absent);
+        self.load_batch(std::slice::from_ref(request), room, &mut |_, given| answer = given).await?;
+        answer
+    }
+
+    fn batch_size(&self) -> usize {
+        BATCH
+    }
+
+    async fn load_batch(
+        &self,
+        requests: &[Request],
+        room: &Room,
+        deliver: &mut Deliver<'_>,
+    ) -> Result<(), Error> {
+        let plan = self.plan().await?;
+        lookup::load(&self.database, &plan, requests, room, deliver)
+            .await
+            .map_err(|error| self.plan.doubt(error))
+    }
+
+    async fn scan(&self, scan: &Scan, room: &Room, found: &mut Found<'_>) -> Result<Option<Cursor>, Error> {
+        let plan = self.plan().await?;
+        scan::page(&self.database, &plan, scan, room, found).await.map_err(|error| self.plan.doubt(error))
+    }
+
+    fn describe(&self, request: &Request) -> String {
+        let columns = self.columns.iter().map(|column| quote(column)).join(", ");
+        let condition = self.key_names().map(|name| format!("{} = ?", quote(name))).join(" AND ");
+        describe(&format!("SELECT {columns} FROM {} WHERE {condition}", self.name), request.captures.iter())
+    }
+
+    async fn check(&self) -> Vec<Finding> {
+        self.try_out().await.unwrap_or_else(|error| vec![Finding::Error(error.message)])
+    }
+}
