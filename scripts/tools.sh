@@ -68,13 +68,15 @@ install_from_conda_forge() {
 }
 
 install_python_packages() {
-    local wanted=$root/tests/requirements.txt
-    cmp -s "$wanted" "$venv/requirements.txt" && return
+    local stamp
+    stamp=$venv/installed-$(cat "$root"/{tests,examples/movies}/requirements.txt | cksum | cut -d' ' -f1)
+    [[ ! -e $stamp ]] || return 0
     echo "Installing tests/requirements.txt into $venv"
     python3 -c 'import ensurepip' 2>/dev/null || install_from_debian "$venv/bin/pip=python3-venv"
     [[ -x $venv/bin/pip ]] || python3 -m venv "$venv"
-    "$venv/bin/pip" install --quiet --requirement "$wanted"
-    cp "$wanted" "$venv/requirements.txt"
+    "$venv/bin/pip" install --quiet --requirement "$root/tests/requirements.txt"
+    rm -f "$venv"/installed-*
+    touch "$stamp"
 }
 
 # MySQL and an S3 server, or their stand-ins.

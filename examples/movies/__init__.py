@@ -1,0 +1,1 @@
+"""A small movie database whose only data source is a memcached client."""
