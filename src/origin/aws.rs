@@ -41,7 +41,7 @@ pub async fn settings(endpoint: Option<&str>, region: Option<&str>) -> Result<Sd
         None => loader.region(configured.or_default_provider()),
     };
     let settings = loader.load().await;
-    match settings.region() {
+    match settings.region().filter(|region| !region.as_ref().is_empty()) {
         Some(_) => Ok(settings),
         None => Err(Error::mistake("no AWS region is set; give the backend a region, or set AWS_REGION")),
     }

@@ -115,8 +115,11 @@ impl Listing<'_> {
     fn walk(&mut self, folder: &str) -> Result<(), Error> {
         let entries = match self.root.read_dir(format!("./{folder}")) {
             Err(error) if names_nothing(&error) => return Ok(()),
-            // Such as lost+found. It must not hide the rest.
-            Err(error) if error.kind() == ErrorKind::PermissionDenied && folder.len() > self.prefix.len() => {
+            // Such as lost+found. Only the route's own folder has to be readable.
+            Err(error)
+                if error.kind() == ErrorKind::PermissionDenied
+                    && folder.len() > self.names.prefix().len() =>
+            {
                 return Ok(());
             }
             entries => entries.map_err(|error| failure(folder, &error))?,
