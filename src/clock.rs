@@ -45,6 +45,10 @@ impl Time {
         Time(self.0.saturating_add(ttl.0))
     }
 
+    pub fn minus_seconds(self, seconds: u32) -> Time {
+        Time(self.0.saturating_sub(seconds.saturating_mul(TICKS_PER_SECOND)))
+    }
+
     /// The span from `earlier` to this moment, or zero.
     pub fn since(self, earlier: Time) -> Duration {
         Duration::from_millis(u64::from(self.0.saturating_sub(earlier.0)) * u64::from(TICK_MILLIS))

@@ -31,7 +31,10 @@ pub enum Command<'a> {
     Write(Write<'a>),
     Delete(Delete),
     Count(Count),
-    Touch(Ttl),
+    Touch {
+        ttl: Ttl,
+        wants_cas: bool,
+    },
     /// A write of more than `-I`. A `set` that fails must not leave the old value behind.
     TooLarge {
         evict: bool,

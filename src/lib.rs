@@ -7,4 +7,5 @@ pub mod memory;
 pub mod origin;
 pub mod security;
 pub mod server;
+pub mod store;
 pub mod template;

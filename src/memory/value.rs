@@ -155,6 +155,13 @@ impl Value {
         ValueRef { pages: self.pages.as_ref(), tail: &self.tail }
     }
 
+    /// See [`Pages::disown`].
+    pub fn disown(self) {
+        if let Some(pages) = self.pages {
+            pages.disown();
+        }
+    }
+
     /// A hash of the contents that is the same in every process. Pages are hashed only once.
     pub fn digest(&self) -> u128 {
         let mut hasher = Xxh3::new();
@@ -198,17 +205,18 @@ impl ValueWriter {
 
     /// Carries on after a value that has left the store, in place unless a reader shares its pages.
     pub fn resume(memory: &Arc<Memory>, value: Value) -> ValueWriter {
-        let shared = match value.pages.map(Arc::try_unwrap) {
-            Some(Ok(pages)) => return ValueWriter { pages, tail: value.tail },
-            Some(Err(shared)) => Some(shared),
-            None => None,
-        };
-        let mut writer = ValueWriter::new(memory, memory.items.charge(0));
-        writer.push_value(ValueRef { pages: shared.as_ref(), tail: &value.tail });
-        if let Some(shared) = shared {
-            shared.disown();
+        let tail = value.tail;
+        let fresh = || ValueWriter::new(memory, memory.items.charge(0));
+        match value.pages.map(Arc::try_unwrap) {
+            None => ValueWriter { tail, ..fresh() },
+            Some(Ok(pages)) => ValueWriter { pages, tail },
+            Some(Err(shared)) => {
+                let mut writer = fresh();
+                writer.push_value(ValueRef { pages: Some(&shared), tail: &tail });
+                shared.disown();
+                writer
+            }
         }
-        writer
     }
 
     /// The bytes written so far.

@@ -1,0 +1,236 @@
+//! The meaning of each command that changes a key. Reads are in `read.rs`.
+//!
+//! These act on memory alone, exactly as in memcached. Each cancels the key's load, if it succeeds
+//! or if it is a delete.
+
+use super::Key;
+use super::log::Location;
+use super::record::{Attributes, Draft, Source};
+use super::shard::Shard;
+use super::shared::Space;
+use crate::clock::{Time, Ttl};
+use crate::command::{Cas, Count, Delete, Mode, Outcome, Write, item_size};
+use crate::memory::{Value, ValueRef, ValueWriter};
+
+impl Shard {
+    /// The attributes of a value that a client has just written.
+    #[inline]
+    pub(super) fn written(&self, key: Key<'_>, source: Source, ttl: Ttl, now: Time) -> Attributes<'static> {
+        let routing = self.routes.resolve(key.bytes).map(|rules| rules.routing(source, now));
+        let expires = now.after(ttl).min(routing.map_or(Time::NEVER, |routing| routing.fresh_until));
+        Attributes { expires, routing, ..Attributes::default() }
+    }
+
+    /// The attributes of a value that a client has derived from the one at `at`. It stays as old.
+    fn derived(&mut self, at: Location, wants_cas: bool, chosen: Cas) -> Attributes<'static> {
+        let old = self.log.record(at).attributes();
+        let mut new = Attributes { flags: old.flags, routing: old.routing, ..Attributes::default() };
+        if let Some(routing) = &mut new.routing {
+            routing.source = Source::Client;
+        }
+        new.expires = self.bounded(old.expires, &new);
+        new.cas = self.next_cas(wants_cas || old.cas != Cas::NONE, chosen);
+        new
+    }
+
+    #[inline]
+    fn cas_at(&self, at: Location) -> Cas {
+        self.log.record(at).cas()
+    }
+
+    #[inline]
+    fn conflicts(&self, at: Location, compare: Option<Cas>) -> bool {
+        compare.is_some_and(|cas| cas == Cas::NONE || cas != self.cas_at(at))
+    }
+
+    #[inline]
+    pub(super) fn write(&mut self, key: Key<'_>, write: &Write<'_>, now: Time) -> Outcome<'static> {
+        self.counters.cmd_set += 1;
+        let old = self.find_fresh(key, now);
+        let extends = matches!(write.mode, Mode::Append | Mode::Prepend);
+        let mut outdated = None;
+        match (old, write.compare) {
+            (None, Some(_)) if !extends => {
+                self.counters.cas_misses += 1;
+                return Outcome::NotFound;
+            }
+            (Some(at), Some(cas)) => {
+                if write.accept_older && !extends && cas < self.cas_at(at) {
+                    outdated = Some(self.log.record(at).attributes());
+                } else if self.conflicts(at, write.compare) {
+                    self.counters.cas_badval += 1;
+                    return Outcome::Exists;
+                }
+                self.counters.cas_hits += 1;
+            }
+            (Some(at), None) if write.mode == Mode::Add => {
+                // As in memcached, a lock that others keep asking for is kept.
+                let record = self.log.record_mut(at);
+                record.set_hits(record.hits().max(1));
+                return Outcome::NotStored;
+            }
+            (None, _) if write.mode == Mode::Replace || (extends && !write.vivify) => {
+                return Outcome::NotStored;
+            }
+            _ => {}
+        }
+        if let Some(at) = old.filter(|_| extends) {
+            return self.extend(key, at, write, now);
+        }
+
+        let mut attributes = self.written(key, Source::Client, write.ttl, now);
+        attributes.flags = write.flags;
+        let had_cas = old.is_some_and(|at| self.cas_at(at) != Cas::NONE);
+        attributes.cas = self.next_cas(write.wants_cas || had_cas, write.new_cas);
+        if let Some(outdated) = outdated {
+            attributes.expires = self.bounded(outdated.expires, &attributes);
+            (attributes.stale, attributes.won) = (true, outdated.won);
+        }
+        if self.shared.space() == Space::Exhausted
+            && !old.is_some_and(|at| self.fits_in_place(key, at, write.value, &attributes))
+        {
+            self.counters.store_no_memory += 1;
+            if write.mode == Mode::Set && write.compare.is_none() {
+                self.invalidate(key, now);
+            }
+            return Outcome::OutOfMemory;
+        }
+        self.fills.cancel(key, &self.routes);
+        self.counters.total_items += 1;
+        self.put(key, old, write.value, &attributes, now);
+        Outcome::Stored { cas: attributes.cas, len: write.value.len() }
+    }
+
+    fn fits_in_place(
+        &self,
+        key: Key<'_>,
+        at: Location,
+        value: ValueRef<'_>,
+        attributes: &Attributes<'_>,
+    ) -> bool {
+        let record = self.log.record(at);
+        let draft = Draft { key: key.bytes, tail: value.tail, pages: value.pages.map(|_| 0), attributes };
+        draft.size() == record.size() && value.len() <= self.log.value(record).len()
+    }
+
+    fn extend(&mut self, key: Key<'_>, at: Location, write: &Write<'_>, now: Time) -> Outcome<'static> {
+        let record = self.log.record(at);
+        let len = self.log.value(record).len() + write.value.len();
+        if item_size(key.bytes.len(), len, record.flags()) > self.shared.options.max_item {
+            return Outcome::NotStored;
+        } else if self.shared.space() == Space::Exhausted {
+            self.counters.store_no_memory += 1;
+            return Outcome::OutOfMemory;
+        }
+        let attributes = self.derived(at, write.wants_cas, write.new_cas);
+        let memory = self.shared.memory.clone();
+        self.fills.cancel(key, &self.routes);
+        self.counters.total_items += 1;
+        self.rewrite(key, at, &attributes, now, |old| {
+            if write.mode == Mode::Append {
+                let mut writer = ValueWriter::resume(&memory, old);
+                writer.push_value(write.value);
+                return writer.finish();
+            }
+            let mut writer = ValueWriter::new(&memory, memory.items.charge(0));
+            writer.push_value(write.value);
+            writer.push_value(old.as_ref());
+            old.disown();
+            writer.finish()
+        });
+        Outcome::Stored { cas: attributes.cas, len }
+    }
+
+    pub(super) fn refuse_too_large(&mut self, key: Key<'_>, evict: bool, now: Time) -> Outcome<'static> {
+        self.counters.store_too_large += 1;
+        if evict {
+            self.invalidate(key, now);
+        }
+        Outcome::TooLarge
+    }
+
+    /// Drops a key's item, its load and its remembered absence. Returns whether it had an item.
+    pub(super) fn invalidate(&mut self, key: Key<'_>, now: Time) -> bool {
+        self.fills.cancel(key, &self.routes);
+        self.find(key, now).map(|at| self.remove(key.hash, at)).is_ok()
+    }
+
+    pub(super) fn delete(&mut self, key: Key<'_>, delete: &Delete, now: Time) -> Outcome<'static> {
+        let found = self.find_fresh(key, now);
+        if found.is_some_and(|at| self.conflicts(at, delete.compare)) {
+            self.counters.delete_misses += 1;
+            return Outcome::Exists;
+        }
+        self.fills.cancel(key, &self.routes);
+        let Some(at) = found else {
+            self.counters.delete_misses += 1;
+            return Outcome::NotFound;
+        };
+        self.counters.delete_hits += 1;
+        if !delete.mark_stale && !delete.empty {
+            self.remove(key.hash, at);
+            return Outcome::Deleted;
+        }
+        let mut attributes = self.derived(at, true, delete.new_cas);
+        attributes.stale = delete.mark_stale;
+        if let Some(ttl) = delete.ttl.filter(|_| delete.mark_stale) {
+            attributes.expires = self.bounded(now.after(ttl), &attributes);
+        }
+        if delete.empty {
+            self.put(key, Some(at), ValueRef::default(), &Attributes { flags: 0, ..attributes }, now);
+        } else {
+            attributes.fetched = self.log.record(at).fetched();
+            self.rewrite(key, at, &attributes, now, |value: Value| value);
+        }
+        Outcome::Deleted
+    }
+
+    pub(super) fn count(&mut self, key: Key<'_>, count: &Count, now: Time) -> Outcome<'static> {
+        let old = self.find_fresh(key, now);
+        let (value, mut attributes) = if let Some(at) = old {
+            if self.conflicts(at, count.compare) {
+                return Outcome::Exists;
+            }
+            let Some(number) = stored_number(self.log.value(self.log.record(at))) else {
+                return Outcome::NotNumeric;
+            };
+            *if count.down { &mut self.counters.decr_hits } else { &mut self.counters.incr_hits } += 1;
+            let value = if count.down {
+                number.saturating_sub(count.delta)
+            } else {
+                number.wrapping_add(count.delta)
+            };
+            (value, self.derived(at, count.wants_cas, count.new_cas))
+        } else {
+            let Some((initial, ttl)) = count.create else {
+                *if count.down { &mut self.counters.decr_misses } else { &mut self.counters.incr_misses } +=
+                    1;
+                return Outcome::NotFound;
+            };
+            if self.shared.space() == Space::Exhausted {
+                self.counters.store_no_memory += 1;
+                return Outcome::OutOfMemory;
+            }
+            self.counters.total_items += 1;
+            let cas = self.next_cas(count.wants_cas, count.new_cas);
+            (initial, Attributes { cas, ..self.written(key, Source::Client, ttl, now) })
+        };
+        if let Some(ttl) = count.touch {
+            attributes.expires = self.bounded(now.after(ttl), &attributes);
+        }
+        self.fills.cancel(key, &self.routes);
+        let at = self.put(key, old, itoa::Buffer::new().format(value).as_bytes().into(), &attributes, now);
+        if old.is_some() {
+            // A counter is read by being counted.
+            self.log.record_mut(at).note_use(now);
+        }
+        Outcome::Counted { value, cas: attributes.cas, expires: attributes.expires }
+    }
+}
+
+/// Reads a counter as memcached does: white space and `+` may come first, and anything after a space.
+fn stored_number(value: ValueRef<'_>) -> Option<u64> {
+    let text = value.pages.is_none().then_some(value.tail)?.trim_ascii_start();
+    let digits = text.split(|&byte| byte.is_ascii_whitespace() || byte == 0).next()?;
+    str::from_utf8(digits).ok()?.parse().ok()
+}

@@ -1,0 +1,405 @@
+//! Ordering loads against everything else that happens to a key.
+//!
+//! Flights live under the shard's lock, beside the items. Whatever changes a key removes its
+//! flight, even if there is no item, so an older load can neither store nor be joined. No
+//! tombstones or timestamps are needed.
+
+use std::num::NonZero;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use foldhash::{HashMap, HashSet};
+use lru::LruCache;
+
+use super::Key;
+use super::ban::Scope;
+use super::flight::{Errands, Flight, Landing, Loaded, Purpose, Trigger};
+use super::log::Location;
+use super::record::{Attributes, MAX_ETAG, Mark, Routing, Source};
+use super::routes::{Prefetches, RouteId, RouteTable};
+use super::shard::Shard;
+use super::shared::Space;
+use crate::clock::Time;
+use crate::command::Cas;
+use crate::memory::{Charge, Memory, Value, ValueRef};
+
+/// Remembered absences and recent prefetches: one of each for this many bytes of `-m`.
+const MEMORY_PER_NOTE: usize = 8 << 10;
+const MIN_NOTES: usize = 4096;
+/// What one note is charged: a typical key, its node and its slot.
+const NOTE_BYTES: usize = 128;
+/// A key's prefetch rules fire at most this often.
+const REFIRE_AFTER: Duration = Duration::from_secs(5);
+/// After a failed refresh, a route's hits start no more for this long.
+const REFRESH_RETRY_AFTER: Duration = Duration::from_millis(500);
+/// Changed keys that a page ticket tracks in one shard. Past that, the page is read again.
+const MAX_CHANGED: usize = 16 << 10;
+
+/// What an origin said of a key.
+pub enum Fetched {
+    Found { value: Value, etag: Option<String> },
+    Unchanged,
+    Absent,
+    Failed,
+}
+
+/// One ticket for a page of keys that are not known yet.
+pub(super) struct PageWatch {
+    pub id: u64,
+    pub route: RouteId,
+    /// `None` once there are too many, or a ban has come.
+    pub changed: Option<HashSet<u64>>,
+}
+
+pub struct Fills {
+    flights: HashMap<Arc<[u8]>, Arc<Flight>>,
+    /// Until when each key is known to be absent, and the number of the last ban at the time.
+    absences: LruCache<Arc<[u8]>, (Time, u64)>,
+    /// When each key's rules last fired. A collision costs only a prefetch.
+    fired: LruCache<u64, Time>,
+    notes: Charge,
+    refresh_paused: HashMap<RouteId, Time>,
+    pub(super) watches: Vec<PageWatch>,
+}
+
+impl Fills {
+    pub fn new(memory: &Memory, shards: usize) -> Fills {
+        let notes = (memory.limit() / MEMORY_PER_NOTE).max(MIN_NOTES).div_ceil(shards);
+        let notes = NonZero::new(notes).unwrap_or(NonZero::<usize>::MIN);
+        Fills {
+            flights: HashMap::default(),
+            absences: LruCache::sparse(notes),
+            fired: LruCache::sparse(notes),
+            notes: memory.items.charge(0),
+            refresh_paused: HashMap::default(),
+            watches: Vec::new(),
+        }
+    }
+
+    /// The key has changed: nothing read from the origin before now may be stored.
+    #[inline]
+    pub fn cancel(&mut self, key: Key<'_>, routes: &RouteTable) {
+        if !self.flights.is_empty() {
+            self.flights.remove(key.bytes);
+        }
+        if !self.absences.is_empty() {
+            self.absences.pop(key.bytes);
+        }
+        if !self.watches.is_empty()
+            && let Some(rules) = routes.resolve(key.bytes)
+        {
+            self.tell_watches(key, rules.id);
+        }
+    }
+
+    fn tell_watches(&mut self, key: Key<'_>, route: RouteId) {
+        for watch in self.watches.iter_mut().filter(|watch| watch.route == route) {
+            watch.changed.take_if(|changed| changed.insert(key.hash) && changed.len() > MAX_CHANGED);
+        }
+    }
+
+    /// Absences need no visit: each is valid only until the next ban.
+    pub fn cancel_all(&mut self, scope: &Scope, routes: &RouteTable) {
+        self.flights.retain(|key, flight| !scope.covers(key, flight.route, routes));
+        for watch in &mut self.watches {
+            let route = routes.get(watch.route);
+            watch.changed.take_if(|_| route.is_none_or(|rules| scope.may_touch(rules)));
+        }
+    }
+
+    pub fn is_loading(&self, key: Key<'_>) -> bool {
+        self.flights.contains_key(key.bytes)
+    }
+
+    fn charge_notes(&mut self) {
+        self.notes.set((self.absences.len() + self.fired.len()) * NOTE_BYTES);
+    }
+
+    /// Removes `flight` if it is still the key's own, which is the right to store.
+    fn take_if_current(&mut self, flight: &Arc<Flight>) -> bool {
+        let current = self.flights.get(&flight.key).is_some_and(|listed| Arc::ptr_eq(listed, flight));
+        if current {
+            self.flights.remove(&flight.key);
+            if self.flights.is_empty() {
+                self.flights.shrink_to(1024);
+            }
+        }
+        current
+    }
+}
+
+impl Shard {
+    /// Until when the origin is remembered to have no such key.
+    pub(super) fn absent_until(&mut self, key: Key<'_>, now: Time) -> Option<Time> {
+        let &(until, ban) = self.fills.absences.get(key.bytes)?;
+        (now < until && ban == self.bans.latest()).then_some(until)
+    }
+
+    /// Joins the key's flight or starts one, unless the key is remembered to be absent.
+    pub(super) fn board(
+        &mut self,
+        key: Key<'_>,
+        route: RouteId,
+        purpose: Purpose,
+        now: Time,
+        errands: &mut Errands,
+    ) -> Option<Arc<Flight>> {
+        if self.absent_until(key, now).is_some() {
+            return None;
+        }
+        let ttl = self.routes.get(route)?.ttl;
+        // A load that has taken longer than `ttl` may bring a value too old for this reader.
+        if let Some(flight) =
+            self.fills.flights.get(key.bytes).filter(|flight| now < flight.started.plus(ttl))
+        {
+            if purpose == Purpose::Demand {
+                let counters = &mut self.route_counters[route.index()];
+                counters.coalesced += 1;
+                if !flight.wanted.swap(true, Relaxed) {
+                    counters.prefetch_used += u64::from(matches!(flight.purpose, Purpose::Prefetch { .. }));
+                    errands.loads.push(flight.clone());
+                }
+            }
+            return Some(flight.clone());
+        }
+        let flight = Arc::new(Flight {
+            key: key.bytes.into(),
+            hash: key.hash,
+            route,
+            purpose,
+            started: now,
+            etag: Default::default(),
+            wanted: (purpose == Purpose::Demand).into(),
+            claimed: false.into(),
+            landing: Default::default(),
+            wakers: Default::default(),
+        });
+        self.fills.flights.insert(flight.key.clone(), flight.clone());
+        errands.loads.push(flight.clone());
+        Some(flight)
+    }
+
+    /// Starts loading a cached key again, unless that is under way.
+    #[cold]
+    pub(super) fn refresh(
+        &mut self,
+        key: Key<'_>,
+        at: Location,
+        routing: Routing,
+        now: Time,
+        errands: &mut Errands,
+    ) {
+        let paused = self.fills.refresh_paused.get(&routing.route).is_some_and(|&until| now < until);
+        if !paused && !self.fills.is_loading(key) {
+            self.revalidate(key, at, routing.route, Purpose::Refresh, now, errands);
+        }
+    }
+
+    fn revalidate(
+        &mut self,
+        key: Key<'_>,
+        at: Location,
+        route: RouteId,
+        purpose: Purpose,
+        now: Time,
+        errands: &mut Errands,
+    ) -> Option<Arc<Flight>> {
+        let flight = self.board(key, route, purpose, now, errands)?;
+        let etag = str::from_utf8(self.log.record(at).etag()).ok().filter(|etag| !etag.is_empty());
+        *flight.etag.lock() = etag.map(str::to_owned);
+        Some(flight)
+    }
+
+    /// Loads a key in the background unless it is cached. For [`Purpose::Warm`], a loaded value is
+    /// revalidated. For a prefetch, it passes the chain on.
+    pub(super) fn load_ahead(
+        &mut self,
+        key: Key<'_>,
+        purpose: Purpose,
+        now: Time,
+        errands: &mut Errands,
+    ) -> Option<Arc<Flight>> {
+        let route = self.routes.resolve(key.bytes)?.id;
+        let cached = self.find(key, now).ok().and_then(|at| Some((at, self.log.record(at).routing()?)));
+        let Some((at, routing)) = cached.filter(|(_, routing)| routing.source != Source::Placeholder) else {
+            return self.board(key, route, purpose, now, errands);
+        };
+        if let Purpose::Prefetch { depth } = purpose {
+            self.fire_rules(key, at, depth, now, errands);
+        }
+        let outdated = purpose == Purpose::Warm || routing.fresh_until <= now;
+        if outdated && routing.is_loaded() {
+            self.revalidate(key, at, route, purpose, now, errands)
+        } else {
+            None
+        }
+    }
+
+    /// Asks for the key's prefetch rules to be run, unless they were a moment ago.
+    pub(super) fn fire_rules(
+        &mut self,
+        key: Key<'_>,
+        at: Location,
+        depth: u8,
+        now: Time,
+        errands: &mut Errands,
+    ) {
+        let record = self.log.record(at);
+        let Some(rules) = record.routing().and_then(|routing| self.routes.get(routing.route)) else { return };
+        let recent = |&fired: &Time| now < fired.plus(REFIRE_AFTER);
+        if rules.prefetch == Prefetches::Nothing || self.fills.fired.get(&key.hash).is_some_and(recent) {
+            return;
+        }
+        self.fills.fired.put(key.hash, now);
+        self.fills.charge_notes();
+        let value = (rules.prefetch == Prefetches::FromValue).then(|| self.log.value(record).to_value());
+        errands.triggers.push(Trigger { route: rules.id, key: key.bytes.into(), value, depth });
+    }
+
+    /// Stores an origin's answer unless the key changed while it was being fetched, and returns
+    /// what waiters get. `None` means that the flight must be flown again.
+    pub(super) fn finish_fill(
+        &mut self,
+        flight: &Arc<Flight>,
+        fetched: Fetched,
+        now: Time,
+        errands: &mut Errands,
+    ) -> Option<Landing> {
+        let key = flight.key();
+        let current = self.fills.take_if_current(flight);
+        let Some(rules) = self.routes.get(flight.route) else { return Some(Landing::Failed) };
+        let prefetched = matches!(flight.purpose, Purpose::Prefetch { .. }) && !flight.is_wanted();
+        let routing =
+            rules.routing(if prefetched { Source::Prefetch } else { Source::Origin }, flight.started);
+        let (flags, expires, missing_ttl) = (rules.flags, rules.latest_expiry(&routing), rules.missing_ttl);
+        let old = if current { self.find(key, now).ok() } else { None };
+        if current && !matches!(fetched, Fetched::Failed) {
+            self.fills.tell_watches(key, flight.route);
+        }
+        let (value, stored) = match fetched {
+            Fetched::Failed => {
+                if flight.purpose == Purpose::Refresh {
+                    self.fills.refresh_paused.insert(flight.route, now.plus(REFRESH_RETRY_AFTER));
+                }
+                return Some(Landing::Failed);
+            }
+            Fetched::Absent => {
+                if let Some(at) = old.filter(|&at| self.source_at(at) != Some(Source::Placeholder)) {
+                    self.remove(key.hash, at);
+                }
+                if let Some(ttl) = missing_ttl.filter(|_| current) {
+                    self.fills
+                        .absences
+                        .put(flight.key.clone(), (flight.started.plus(ttl), self.bans.latest()));
+                    self.fills.charge_notes();
+                }
+                return Some(Landing::Absent);
+            }
+            Fetched::Unchanged => {
+                let Some(at) = old else {
+                    // The bytes were evicted or invalidated meanwhile.
+                    if current {
+                        self.fills.flights.insert(flight.key.clone(), flight.clone());
+                    }
+                    flight.claimed.store(false, Relaxed);
+                    return (!current && !flight.is_wanted()).then_some(Landing::Failed);
+                };
+                let record = self.log.record_mut(at);
+                record.set_routing(routing);
+                record.set(Mark::Won, false);
+                self.set_expiry(at, expires);
+                (self.log.value(self.log.record(at)).to_value(), Some(at))
+            }
+            Fetched::Found { value, etag } => {
+                let stored = (current && self.shared.space() == Space::Free).then(|| {
+                    let etag = etag.as_deref().filter(|etag| etag.len() <= MAX_ETAG).unwrap_or("").as_bytes();
+                    let cas = self.next_cas(true, Cas::NONE);
+                    let routing = Some(routing);
+                    let attributes =
+                        Attributes { flags, cas, expires, routing, etag, ..Attributes::default() };
+                    self.counters.total_items += 1;
+                    self.put(key, old, value.as_ref(), &attributes, now)
+                });
+                if stored.is_none() {
+                    // With no room for the new value, the old one is known to be wrong.
+                    old.inspect(|&at| self.remove(key.hash, at));
+                    value.pages.iter().for_each(|pages| pages.charge_to(&self.shared.memory.orphans));
+                }
+                (value, stored)
+            }
+        };
+        let depth = match flight.purpose {
+            _ if flight.is_wanted() => Some(0),
+            Purpose::Prefetch { depth } => Some(depth),
+            _ => None,
+        };
+        if let Some((at, depth)) = stored.zip(depth) {
+            self.fire_rules(key, at, depth, now, errands);
+        }
+        // A token that was never stored matches nothing.
+        let cas = match stored {
+            Some(at) => self.log.record(at).cas(),
+            None => self.next_cas(true, Cas::NONE),
+        };
+        let _tail = self.shared.memory.orphans.charge(value.tail.capacity());
+        Some(Landing::Found(Loaded { value, flags, cas, fresh_until: routing.fresh_until, _tail }))
+    }
+
+    fn source_at(&self, at: Location) -> Option<Source> {
+        self.log.record(at).routing().map(|routing| routing.source)
+    }
+
+    /// Stores one key of a page that was read under the ticket `watch`, fresh for `ttl` from `since`.
+    pub(super) fn preload(&mut self, watch: u64, row: &PageRow<'_>, now: Time) -> Preloaded {
+        let key = row.key;
+        let watch = self.fills.watches.iter().find(|other| other.id == watch);
+        let Some(PageWatch { route, changed: Some(changed), .. }) = watch else { return Preloaded::Void };
+        let Some(rules) = self.routes.resolve(key.bytes).filter(|rules| rules.id == *route) else {
+            return Preloaded::Skipped;
+        };
+        if changed.contains(&key.hash) || self.fills.is_loading(key) {
+            return Preloaded::Skipped;
+        }
+        let routing =
+            Routing { fresh_until: row.since.plus(row.ttl), ..rules.routing(Source::Origin, row.since) };
+        let (flags, expires) = (rules.flags, rules.latest_expiry(&routing));
+        let mut attributes = Attributes { flags, expires, routing: Some(routing), ..Attributes::default() };
+        let old = self.find(key, now).ok();
+        match old {
+            Some(at) if self.source_at(at) == Some(Source::Client) => return Preloaded::Skipped,
+            Some(at) => {
+                let record = self.log.record(at);
+                attributes.fetched = record.fetched();
+                attributes.cas = self.next_cas(record.cas() != Cas::NONE, Cas::NONE);
+            }
+            None if !row.may_grow => return Preloaded::Full,
+            None => attributes.cas = self.next_cas(false, Cas::NONE),
+        }
+        if !self.fills.absences.is_empty() {
+            self.fills.absences.pop(key.bytes);
+        }
+        self.counters.total_items += 1;
+        self.put(key, old, row.value, &attributes, now);
+        Preloaded::Stored
+    }
+}
+
+pub(super) struct PageRow<'a> {
+    pub key: Key<'a>,
+    pub value: ValueRef<'a>,
+    pub since: Time,
+    pub ttl: Duration,
+    pub may_grow: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Preloaded {
+    Stored,
+    /// Something newer is there, or on its way.
+    Skipped,
+    /// The ticket no longer vouches for anything: read the page again.
+    Void,
+    /// Room could be made only by evicting rows of this very pass.
+    Full,
+}

@@ -1,0 +1,130 @@
+//! A load under way, shared by the shard, the loader and everyone who waits for it.
+//!
+//! The flight is its own ticket: a load may store only while its shard still lists this very
+//! flight for the key.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+use std::task::{Poll, Waker};
+
+use parking_lot::Mutex;
+
+use super::Key;
+use super::routes::RouteId;
+use crate::clock::Time;
+use crate::command::{Cas, Item};
+use crate::memory::{Charge, Value};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    /// A read is waiting.
+    Demand,
+    /// The cached value is old.
+    Refresh,
+    /// A rule or the `prefetch` command expects a read. `depth` counts the rules that led here.
+    Prefetch { depth: u8 },
+    /// The route is preloaded.
+    Warm,
+}
+
+pub struct Flight {
+    pub(super) key: Arc<[u8]>,
+    pub(super) hash: u64,
+    pub route: RouteId,
+    pub purpose: Purpose,
+    /// Before the origin was asked, so `ttl` counts from here.
+    pub(super) started: Time,
+    pub(super) etag: Mutex<Option<String>>,
+    pub(super) wanted: AtomicBool,
+    pub(super) claimed: AtomicBool,
+    pub(super) landing: OnceLock<Landing>,
+    pub(super) wakers: Mutex<Vec<Waker>>,
+}
+
+pub enum Landing {
+    Found(Loaded),
+    Absent,
+    Failed,
+}
+
+/// A loaded value, for those who waited. Its token matches nothing if it was not stored.
+pub struct Loaded {
+    pub value: Value,
+    pub flags: u32,
+    pub cas: Cas,
+    pub fresh_until: Time,
+    /// The tail is a copy that lives as long as the slowest waiter.
+    pub(super) _tail: Charge,
+}
+
+impl Loaded {
+    pub fn item(&self) -> Item<'_> {
+        let (value, expires) = (self.value.as_ref(), self.fresh_until);
+        Item { value, flags: self.flags, cas: self.cas, expires, expired_before: expires, ..Item::default() }
+    }
+}
+
+impl Flight {
+    pub fn key(&self) -> Key<'_> {
+        Key { bytes: &self.key, hash: self.hash }
+    }
+
+    /// Whether a read waits for this load.
+    pub fn is_wanted(&self) -> bool {
+        self.wanted.load(Relaxed)
+    }
+
+    /// Takes the job of loading. A promoted flight is queued twice, and only one taker succeeds.
+    pub fn claim(&self) -> bool {
+        !self.claimed.swap(true, Relaxed)
+    }
+
+    /// The version to revalidate. It is given once, so that a second attempt asks for the bytes.
+    pub fn take_etag(&self) -> Option<String> {
+        self.etag.lock().take()
+    }
+
+    pub fn landing(&self) -> Option<&Landing> {
+        self.landing.get()
+    }
+
+    pub fn poll(&self, waker: &Waker) -> Poll<&Landing> {
+        if self.landing().is_none() {
+            let mut wakers = self.wakers.lock();
+            // A connection polls again whenever it wakes, and is seldom far from the end.
+            if !wakers.iter().rev().take(256).any(|known| known.will_wake(waker)) {
+                wakers.push(waker.clone());
+            }
+        }
+        self.landing().map_or(Poll::Pending, Poll::Ready)
+    }
+
+    pub(super) fn land(&self, landing: Landing) {
+        let _ = self.landing.set(landing);
+        std::mem::take(&mut *self.wakers.lock()).into_iter().for_each(Waker::wake);
+    }
+}
+
+/// A read of a key whose route has prefetch rules.
+pub struct Trigger {
+    pub route: RouteId,
+    pub key: Box<[u8]>,
+    /// Only if a rule looks into it.
+    pub value: Option<Value>,
+    pub depth: u8,
+}
+
+/// Work that commands leave for after the shard is unlocked. Gathering a whole batch's before it
+/// is handed on is what lets its misses load together.
+#[derive(Default)]
+pub struct Errands {
+    pub loads: Vec<Arc<Flight>>,
+    pub triggers: Vec<Trigger>,
+}
+
+impl Errands {
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.loads.is_empty() && self.triggers.is_empty()
+    }
+}

@@ -1,0 +1,106 @@
+//! What a shard remembers of the keys that it evicted: four bytes each, with no key.
+//!
+//! ```text
+//! fingerprint 16 | hits 3 | tier 1 | when 12
+//! ```
+
+use std::sync::Arc;
+
+use super::policy::Tier;
+use super::shared::Stamp;
+use crate::memory::{Account, Charge, prefetch};
+
+const WAYS: usize = 4;
+const WHEN: u32 = (1 << 12) - 1;
+/// Ghosts for each item, where items are large enough to pay for them.
+const GHOSTS_PER_ITEM: usize = 4;
+/// They take at most one part in this many of a shard's bytes.
+const WEIGHT_PER_GHOST_BYTE: usize = 80;
+
+#[derive(Clone, Copy)]
+pub struct Ghost(u32);
+
+impl Ghost {
+    pub fn hits(self) -> u8 {
+        (self.0 >> 13 & 7) as u8
+    }
+
+    pub fn tier(self) -> Tier {
+        if self.0 >> 12 & 1 == 0 { Tier::Probation } else { Tier::Main }
+    }
+
+    /// Stamps since the eviction, by the clock of its tier.
+    #[inline]
+    pub fn age(self, clocks: [Stamp; 2]) -> Stamp {
+        clocks[self.tier() as usize].wrapping_sub(self.0) & WHEN
+    }
+}
+
+pub struct Ghosts {
+    sets: Vec<[u32; WAYS]>,
+    charge: Charge,
+}
+
+/// Bits 36 to 51, which neither the index nor the choice of shard uses. Never zero.
+#[inline]
+fn fingerprint(hash: u64) -> u32 {
+    u32::from((hash >> 36) as u16).max(1)
+}
+
+impl Ghosts {
+    pub fn new(account: &Arc<Account>) -> Ghosts {
+        Ghosts { sets: Vec::new(), charge: account.charge(0) }
+    }
+
+    /// Follows the shard's contents. A resize forgets everything, so it waits for a large change.
+    pub fn fit(&mut self, items: usize, weight: usize) {
+        let ghosts = (items * GHOSTS_PER_ITEM).min(weight / WEIGHT_PER_GHOST_BYTE / size_of::<u32>());
+        let wanted = (ghosts / WAYS).max(64);
+        if !(wanted / 2..=wanted * 2).contains(&self.sets.len()) {
+            self.sets = vec![[0; WAYS]; wanted];
+            self.charge.set(size_of_val(&*self.sets));
+        }
+    }
+
+    #[inline]
+    fn set_of(&self, hash: u64) -> usize {
+        ((u64::from(hash as u32) * self.sets.len() as u64) >> 32) as usize
+    }
+
+    #[inline]
+    pub fn prefetch(&self, hash: u64) {
+        if let Some(set) = self.sets.get(self.set_of(hash)) {
+            prefetch(set, 0);
+        }
+    }
+
+    #[inline]
+    pub fn add(&mut self, hash: u64, tier: Tier, hits: u8, clocks: [Stamp; 2]) {
+        let set = self.set_of(hash);
+        if let Some(set) = self.sets.get_mut(set) {
+            // Newest first, so the oldest falls off the end unless there is a gap before it.
+            let gap = set.iter().position(|&entry| entry == 0).unwrap_or(WAYS - 1);
+            for way in (1..WAYS).rev() {
+                set[way] = if way <= gap { set[way - 1] } else { set[way] };
+            }
+            let when = clocks[tier as usize] & WHEN;
+            set[0] = fingerprint(hash) << 16 | u32::from(hits) << 13 | (tier as u32) << 12 | when;
+        }
+    }
+
+    #[inline]
+    fn entry(&mut self, hash: u64) -> Option<&mut u32> {
+        let set = self.set_of(hash);
+        self.sets.get_mut(set)?.iter_mut().find(|entry| **entry >> 16 == fingerprint(hash))
+    }
+
+    #[inline]
+    pub fn get(&mut self, hash: u64) -> Option<Ghost> {
+        self.entry(hash).map(|entry| Ghost(*entry))
+    }
+
+    #[inline]
+    pub fn take(&mut self, hash: u64) -> Option<Ghost> {
+        self.entry(hash).map(|entry| Ghost(std::mem::take(entry)))
+    }
+}

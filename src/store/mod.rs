@@ -1,0 +1,381 @@
+//! The items: shards of segment logs with compact indexes, under one memory budget.
+//!
+//! Everything here is synchronous and is given the time. Each shard has one mutex, and no thread
+//! ever holds two.
+
+mod ban;
+mod commands;
+mod counters;
+mod evict;
+mod fills;
+mod flight;
+mod ghost;
+mod index;
+mod inspect;
+mod log;
+mod policy;
+mod read;
+mod record;
+mod routes;
+mod shard;
+mod shared;
+mod sweep;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use parking_lot::{Mutex, MutexGuard};
+
+pub use self::ban::Scope;
+pub use self::counters::{Counters, RouteCounters, Totals};
+pub use self::fills::{Fetched, Preloaded};
+pub use self::flight::{Errands, Flight, Landing, Loaded, Purpose, Trigger};
+pub use self::inspect::{Entry, ListCursor, Pending};
+pub use self::policy::Policy;
+pub use self::record::Source;
+pub use self::routes::{Prefetches, RouteId, RouteTable, Rules};
+use self::shard::Shard;
+use self::shared::Shared;
+pub use self::shared::Stamp;
+use self::sweep::Thrift;
+use crate::clock::{Time, Ttl};
+use crate::command::{Command, Outcome, Read};
+use crate::memory::{Memory, ValueRef};
+
+/// The top bits of a hash choose the shard.
+const SHARD_BITS: u32 = 12;
+const SHARDS_PER_THREAD: usize = 4;
+/// A shard keeps a few part-filled blocks, which must stay a small part of it.
+const MIN_SHARD_BYTES: usize = 4 << 20;
+/// Half of what a shard's locations can address.
+const MAX_SHARD_BYTES: usize = 2 << 30;
+/// The most keys that [`Store::prefetch`] takes.
+pub const MAX_BATCH: usize = 64;
+
+#[derive(Clone, Debug)]
+pub struct StoreOptions {
+    /// `-m`, in bytes.
+    pub memory: usize,
+    /// `-t`, which decides the number of shards.
+    pub threads: usize,
+    pub policy: Policy,
+    /// `-I`
+    pub max_item: usize,
+    /// `-C` turns it off.
+    pub cas_enabled: bool,
+    /// Whether expired items go without being read. `-o no_lru_crawler` turns it off.
+    pub sweep: bool,
+}
+
+impl Default for StoreOptions {
+    fn default() -> Self {
+        StoreOptions {
+            memory: 64 << 20,
+            threads: 4,
+            policy: Policy::Lru,
+            max_item: 1 << 20,
+            cas_enabled: true,
+            sweep: true,
+        }
+    }
+}
+
+/// A key of 1 to 250 bytes, hashed once.
+#[derive(Clone, Copy, Default)]
+pub struct Key<'a> {
+    pub bytes: &'a [u8],
+    pub hash: u64,
+}
+
+/// On its own cache lines, so that threads in neighbouring shards do not slow each other.
+#[repr(align(128))]
+struct Locked(Mutex<Shard>);
+
+impl Locked {
+    #[inline]
+    fn lock(&self) -> MutexGuard<'_, Shard> {
+        self.0.lock()
+    }
+}
+
+pub struct Store {
+    shared: Arc<Shared>,
+    shards: Box<[Locked]>,
+    /// Taken before a shard's lock, never after.
+    plan: Mutex<Vec<evict::Job>>,
+    /// When a delayed `flush_all` takes effect.
+    flush_at: AtomicU32,
+    flushing: Mutex<()>,
+    tickets: AtomicU64,
+}
+
+impl Store {
+    pub fn new(options: StoreOptions) -> Store {
+        let affordable = 1 << (options.memory / MIN_SHARD_BYTES).max(1).ilog2();
+        let count = (options.threads * SHARDS_PER_THREAD).next_power_of_two().min(affordable);
+        let count =
+            count.max(options.memory.div_ceil(MAX_SHARD_BYTES).next_power_of_two()).min(1 << SHARD_BITS);
+        let shared = Arc::new(Shared::new(options));
+        Store {
+            shards: (0..count)
+                .map(|number| Locked(Mutex::new(Shard::new(shared.clone(), number, count))))
+                .collect(),
+            shared,
+            plan: Mutex::default(),
+            flush_at: AtomicU32::new(Time::NEVER.0),
+            flushing: Mutex::default(),
+            tickets: AtomicU64::new(0),
+        }
+    }
+
+    #[inline]
+    pub fn options(&self) -> &StoreOptions {
+        &self.shared.options
+    }
+
+    #[inline]
+    pub fn memory(&self) -> &Arc<Memory> {
+        &self.shared.memory
+    }
+
+    /// The most that the limit can be raised to while running.
+    pub fn largest_limit(&self) -> usize {
+        self.shards.len() * MAX_SHARD_BYTES
+    }
+
+    #[inline]
+    pub fn key<'a>(&self, bytes: &'a [u8]) -> Key<'a> {
+        Key { bytes, hash: self.shared.hash(bytes) }
+    }
+
+    #[inline]
+    fn shard_of(&self, hash: u64) -> &Locked {
+        &self.shards[(hash >> (64 - SHARD_BITS)) as usize & (self.shards.len() - 1)]
+    }
+
+    #[inline]
+    fn shard(&self, key: Key<'_>) -> MutexGuard<'_, Shard> {
+        self.shard_of(key.hash).lock()
+    }
+
+    /// Starts loading what up to [`MAX_BATCH`] keys will need: all the buckets, then all the
+    /// records, so that their cache misses overlap. A busy shard is skipped.
+    pub fn prefetch(&self, hashes: &[u64]) {
+        for &hash in hashes {
+            if let Some(shard) = self.shard_of(hash).0.try_lock() {
+                shard.index.prefetch(hash);
+            }
+        }
+        let step = |hash, depth| {
+            self.shard_of(hash).0.try_lock().is_some_and(|shard| shard.prefetch_record(hash, depth))
+        };
+        let mut deeper = 0u64;
+        for (n, &hash) in hashes.iter().enumerate() {
+            deeper |= u64::from(step(hash, 0)) << n;
+        }
+        while deeper != 0 {
+            step(hashes[deeper.trailing_zeros() as usize], 1);
+            deeper &= deeper - 1;
+        }
+    }
+
+    /// Runs a command and answers through `reply`, under the shard's lock. A read that needs the
+    /// origin returns its flight instead, to be answered by [`Store::finish_read`].
+    #[inline]
+    pub fn execute(
+        &self,
+        key: Key<'_>,
+        command: &Command<'_>,
+        now: Time,
+        errands: &mut Errands,
+        reply: impl FnOnce(Outcome<'_>),
+    ) -> Option<Arc<Flight>> {
+        self.flush_if_due(now);
+        let outcome = match command {
+            Command::Read(read) => return self.shard(key).read(key, read, now, errands, reply),
+            Command::Touch { ttl, wants_cas } => {
+                self.shard(key).touch(key, *ttl, *wants_cas, now, reply);
+                return None;
+            }
+            Command::Write(write) => {
+                self.make_room(write.value.tail.len(), now);
+                self.shard(key).write(key, write, now)
+            }
+            Command::Count(count) => {
+                self.make_room(0, now);
+                self.shard(key).count(key, count, now)
+            }
+            Command::Delete(delete) => self.shard(key).delete(key, delete, now),
+            Command::TooLarge { evict } => self.shard(key).refuse_too_large(key, *evict, now),
+        };
+        reply(outcome);
+        None
+    }
+
+    /// Answers a read whose flight has landed, or has been given up on.
+    pub fn finish_read(&self, flight: &Flight, read: &Read, now: Time, reply: impl FnOnce(Outcome<'_>)) {
+        let acts = read.touch.is_some() || read.vivify.is_some() || read.recache_within.is_some();
+        match flight.landing() {
+            landing if acts => self.shard(flight.key()).finish_read(flight.key(), read, landing, now, reply),
+            Some(Landing::Found(loaded)) => reply(Outcome::Found(&loaded.item())),
+            _ => reply(Outcome::NotFound),
+        }
+    }
+
+    /// Presents an origin's answer, stores it if the flight is still current, and wakes its waiters.
+    pub fn land(&self, flight: &Arc<Flight>, fetched: Fetched, now: Time, errands: &mut Errands) {
+        self.flush_if_due(now);
+        self.make_room(0, now);
+        let landing = self.shard(flight.key()).finish_fill(flight, fetched, now, errands);
+        match landing {
+            Some(landing) => flight.land(landing),
+            None => errands.loads.push(flight.clone()),
+        }
+    }
+
+    /// Starts a background load of a routed key, if it needs one.
+    pub fn load_ahead(
+        &self,
+        key: Key<'_>,
+        purpose: Purpose,
+        now: Time,
+        errands: &mut Errands,
+    ) -> Option<Arc<Flight>> {
+        self.flush_if_due(now);
+        self.shard(key).load_ahead(key, purpose, now, errands)
+    }
+
+    /// Drops a key because its origin changed. Returns whether it was cached.
+    pub fn invalidate(&self, key: Key<'_>, now: Time) -> bool {
+        self.shard(key).invalidate(key, now)
+    }
+
+    /// Drops everything in `scope`, in a time that does not depend on how much that is.
+    pub fn ban(&self, scope: &Scope, now: Time) {
+        self.shards.iter().for_each(|shard| shard.lock().ban(scope, now));
+    }
+
+    /// Whether another ban of a prefix should wait. Each call helps the sweep along.
+    pub fn bans_are_full(&self, now: Time) -> bool {
+        let mut full = false;
+        for shard in &self.shards {
+            let mut shard = shard.lock();
+            if shard.bans.len() >= ban::MAX_BANS {
+                shard.sweep_step(now);
+                full = true;
+            }
+        }
+        full
+    }
+
+    /// `flush_all`: drops everything after `delay`, including what is written until then.
+    pub fn flush(&self, delay: Ttl, now: Time) {
+        self.flush_if_due(now);
+        self.shards[0].lock().counters.cmd_flush += 1;
+        let _one_at_a_time = self.flushing.lock();
+        if delay == Ttl::EXPIRED {
+            self.ban(&Scope::Everything, now);
+        }
+        self.flush_at.store(if delay == Ttl::EXPIRED { Time::NEVER } else { now.after(delay) }.0, Relaxed);
+    }
+
+    /// Carries out a delayed flush whose time has come.
+    #[inline]
+    pub fn flush_if_due(&self, now: Time) {
+        if Time(self.flush_at.load(Relaxed)) <= now {
+            self.flush_now_due(now);
+        }
+    }
+
+    #[cold]
+    fn flush_now_due(&self, now: Time) {
+        // Others wait here, so that nobody reads from a shard that the flush has yet to reach.
+        let _one_at_a_time = self.flushing.lock();
+        if Time(self.flush_at.load(Relaxed)) <= now {
+            self.ban(&Scope::Everything, now);
+            self.flush_at.store(Time::NEVER.0, Relaxed);
+        }
+    }
+
+    /// Changes the routes. If `drop_misrouted`, entries whose route is another one now are dropped.
+    pub fn set_routes(&self, routes: &Arc<RouteTable>, drop_misrouted: bool, now: Time) {
+        for shard in &self.shards {
+            let mut shard = shard.lock();
+            let ids = shard.route_counters.len().max(routes.id_limit());
+            shard.route_counters.resize(ids, RouteCounters::default());
+            shard.routes = routes.clone();
+            if drop_misrouted {
+                shard.ban(&Scope::Misrouted, now);
+            }
+        }
+    }
+
+    /// One step of background work in each shard that has any. Returns whether there may be more.
+    pub fn maintain(&self, now: Time) -> bool {
+        self.flush_if_due(now);
+        let mut busy = false;
+        for shard in &self.shards {
+            let mut shard = shard.lock();
+            if self.options().sweep && shard.needs_sweep(now) {
+                shard.sweep_step(now);
+                busy = true;
+            } else {
+                busy |= shard.compact_step(Thrift::IDLE, now);
+            }
+            MutexGuard::unlock_fair(shard);
+        }
+        self.make_room(0, now);
+        busy
+    }
+
+    /// Takes a ticket for a page of a route's keys, before the page is read.
+    pub fn page_ticket(&self, route: RouteId, now: Time) -> PageTicket<'_> {
+        self.flush_if_due(now);
+        let id = self.tickets.fetch_add(1, Relaxed);
+        for shard in &self.shards {
+            shard.lock().fills.watches.push(fills::PageWatch {
+                id,
+                route,
+                changed: Some(Default::default()),
+            });
+        }
+        PageTicket { store: self, id, since: now }
+    }
+}
+
+/// The right to store a page of keys, except those that change meanwhile.
+pub struct PageTicket<'a> {
+    store: &'a Store,
+    id: u64,
+    since: Time,
+}
+
+impl PageTicket<'_> {
+    /// Stores one key, fresh for `ttl` from when the ticket was taken. A key that is not cached yet
+    /// is stored only if the cache `may_grow`.
+    pub fn store(
+        &self,
+        key: Key<'_>,
+        value: ValueRef<'_>,
+        ttl: Duration,
+        may_grow: bool,
+        now: Time,
+    ) -> Preloaded {
+        self.store.flush_if_due(now);
+        self.store.shard(key).preload(
+            self.id,
+            &fills::PageRow { key, value, since: self.since, ttl, may_grow },
+            now,
+        )
+    }
+}
+
+impl Drop for PageTicket<'_> {
+    fn drop(&mut self) {
+        self.store
+            .shards
+            .iter()
+            .for_each(|shard| shard.lock().fills.watches.retain(|watch| watch.id != self.id));
+    }
+}

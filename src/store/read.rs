@@ -1,0 +1,208 @@
+//! The meaning of reads and touches, and the decision to go to an origin.
+
+use std::sync::Arc;
+
+use super::Key;
+use super::flight::{Errands, Flight, Landing, Purpose};
+use super::log::Location;
+use super::record::{Attributes, Mark, Routing, Source};
+use super::routes::Prefetches;
+use super::shard::{Miss, Shard};
+use super::shared::Space;
+use crate::clock::{Time, Ttl};
+use crate::command::{Cas, Item, Outcome, Read, Recache};
+use crate::memory::ValueRef;
+
+impl Shard {
+    /// Answers through `reply`, or returns the load to wait for.
+    #[inline]
+    pub(super) fn read(
+        &mut self,
+        key: Key<'_>,
+        read: &Read,
+        now: Time,
+        errands: &mut Errands,
+        reply: impl FnOnce(Outcome<'_>),
+    ) -> Option<Arc<Flight>> {
+        let miss = match self.find(key, now) {
+            Ok(at) => {
+                let routing = self.log.record(at).routing();
+                if routing.is_none_or(|routing| self.routed_hit(key, at, routing, read, now, errands)) {
+                    *if read.touch.is_some() {
+                        &mut self.counters.touch_hits
+                    } else {
+                        &mut self.counters.get_hits
+                    } += 1;
+                    self.serve(key, at, read, now, reply);
+                    return None;
+                }
+                Miss::Absent
+            }
+            Err(miss) => miss,
+        };
+        let flight = self.miss(key, miss, read, now, errands);
+        if flight.is_none() {
+            self.answer_miss(key, read, now, reply);
+        }
+        flight
+    }
+
+    /// Whether a routed record answers this read. If so, does what the hit sets in motion.
+    #[inline]
+    fn routed_hit(
+        &mut self,
+        key: Key<'_>,
+        at: Location,
+        routing: Routing,
+        read: &Read,
+        now: Time,
+        errands: &mut Errands,
+    ) -> bool {
+        let Some((rules, lead)) = self.routes.with_lead(routing.route) else { return false };
+        if routing.source == Source::Placeholder || (!read.meta && self.log.record(at).is(Mark::Stale)) {
+            return false;
+        }
+        let prefetch = rules.prefetch;
+        let counters = &mut self.route_counters[routing.route.index()];
+        counters.hits += 1;
+        if routing.source == Source::Prefetch {
+            counters.prefetch_used += 1;
+            self.log.record_mut(at).set_routing(Routing { source: Source::Origin, ..routing });
+        }
+        if now.after(lead) >= routing.fresh_until && routing.is_loaded() {
+            counters.stale_hits += u64::from(now >= routing.fresh_until);
+            self.refresh(key, at, routing, now, errands);
+        }
+        if prefetch != Prefetches::Nothing && !read.peek {
+            self.fire_rules(key, at, 0, now, errands);
+        }
+        true
+    }
+
+    fn miss(
+        &mut self,
+        key: Key<'_>,
+        miss: Miss,
+        read: &Read,
+        now: Time,
+        errands: &mut Errands,
+    ) -> Option<Arc<Flight>> {
+        self.counters.get_expired += u64::from(miss == Miss::Expired);
+        self.counters.get_flushed += u64::from(miss == Miss::Flushed);
+        self.note_miss(key.hash);
+        let route = self.routes.resolve(key.bytes).map(|rules| rules.id);
+        if read.touch.is_some() && !read.meta && route.is_none() {
+            self.counters.touch_misses += 1;
+        } else {
+            self.counters.get_misses += 1;
+        }
+        let route = route?;
+        self.route_counters[route.index()].misses += 1;
+        self.board(key, route, Purpose::Demand, now, errands)
+    }
+
+    /// Answers a read that has no value: with a miss, or with the placeholder that `mg N` asks for.
+    fn answer_miss(&mut self, key: Key<'_>, read: &Read, now: Time, reply: impl FnOnce(Outcome<'_>)) {
+        let Some(ttl) = read.vivify else { return reply(Outcome::NotFound) };
+        if let Ok(at) = self.find(key, now) {
+            return self.serve(key, at, read, now, reply);
+        } else if self.shared.space() == Space::Exhausted {
+            return reply(Outcome::NotFound);
+        }
+        let cas = self.next_cas(true, read.new_cas);
+        let attributes = Attributes { cas, won: true, ..self.written(key, Source::Placeholder, ttl, now) };
+        self.counters.total_items += 1;
+        let at = self.put(key, None, ValueRef::default(), &attributes, now);
+        if let Some(ttl) = read.touch {
+            self.set_expiry(at, now.after(ttl));
+        }
+        reply(Outcome::Found(&Item { recache: Recache::ThisClient, ..self.item(at, now) }));
+        if !read.peek {
+            self.log.record_mut(at).note_use(now);
+        }
+    }
+
+    #[inline]
+    fn serve(
+        &mut self,
+        key: Key<'_>,
+        mut at: Location,
+        read: &Read,
+        now: Time,
+        reply: impl FnOnce(Outcome<'_>),
+    ) {
+        if read.wants_cas && self.log.record(at).cas() == Cas::NONE {
+            at = self.give_cas(key, at, now);
+        }
+        let before = read.touch.map(|ttl| {
+            let before = self.item(at, now).expires;
+            self.set_expiry(at, now.after(ttl));
+            before
+        });
+        let mut item = self.item(at, now);
+        item.expired_before = before.unwrap_or(item.expires);
+        let running_out = |within: Ttl| item.expires != Time::NEVER && item.expires < now.after(within);
+        let wins = read.meta
+            && item.recache == Recache::Nobody
+            && (item.stale || read.recache_within.is_some_and(running_out));
+        if wins {
+            item.recache = Recache::ThisClient;
+        }
+        reply(Outcome::Found(&item));
+        let record = self.log.record_mut(at);
+        if wins {
+            record.set(Mark::Won, true);
+        }
+        if !read.peek {
+            record.note_use(now);
+        }
+    }
+
+    /// Writes a record again with its first token.
+    #[cold]
+    pub(super) fn give_cas(&mut self, key: Key<'_>, at: Location, now: Time) -> Location {
+        let cas = self.next_cas(true, Cas::NONE);
+        if cas == Cas::NONE {
+            return at;
+        }
+        let record = self.log.record(at);
+        let (etag, idle) = (record.etag().to_vec(), record.idle_seconds(now));
+        let attributes = Attributes { cas, etag: &etag, ..record.attributes() };
+        self.rewrite(key, at, &attributes, now.minus_seconds(idle), |value| value)
+    }
+
+    pub(super) fn touch(
+        &mut self,
+        key: Key<'_>,
+        ttl: Ttl,
+        wants_cas: bool,
+        now: Time,
+        reply: impl FnOnce(Outcome<'_>),
+    ) {
+        let Some(at) = self.find_fresh(key, now) else {
+            self.counters.touch_misses += 1;
+            return reply(Outcome::NotFound);
+        };
+        self.counters.touch_hits += 1;
+        self.serve(key, at, &Read { touch: Some(ttl), wants_cas, ..Read::default() }, now, reply);
+    }
+
+    /// Answers a read that waited for a load, which brought nothing if `landing` is `None`.
+    pub(super) fn finish_read(
+        &mut self,
+        key: Key<'_>,
+        read: &Read,
+        landing: Option<&Landing>,
+        now: Time,
+        reply: impl FnOnce(Outcome<'_>),
+    ) {
+        let Some(Landing::Found(loaded)) = landing else { return self.answer_miss(key, read, now, reply) };
+        match self.find(key, now) {
+            // Touches and recache tokens act on the item, if it is still the one that was loaded.
+            Ok(at) if loaded.cas != Cas::NONE && self.log.record(at).cas() == loaded.cas => {
+                self.serve(key, at, &Read { peek: true, ..*read }, now, reply);
+            }
+            _ => reply(Outcome::Found(&loaded.item())),
+        }
+    }
+}

@@ -1,0 +1,362 @@
+//! The bytes of one item in a segment. Records are unaligned, and a field costs only when used.
+//!
+//! ```text
+//! expiry  32 bits   ticks
+//! shape   32 bits   key length 8 | tail length 13 | state 8 | hits 3
+//! usage   24 bits   seconds at last use 23 | fetched 1
+//! key
+//! flags   32 bits   if FLAGS
+//! cas     64 bits   if CAS
+//! pages   32 bits   if PAGES: a slot in the log's table of large values
+//! routing 96 bits   if ROUTED: route 16 | marks 8 | since 32 | fresh until 32 | ETag length 8
+//! ETag
+//! tail
+//! ```
+
+use bytemuck::TransparentWrapper;
+
+use super::routes::RouteId;
+use crate::clock::Time;
+use crate::command::{Cas, MAX_KEY};
+use crate::memory::{BLOCK, INLINE_LIMIT};
+
+const SHAPE: usize = 4;
+const USAGE: usize = 8;
+const HEADER: usize = 11;
+const ROUTING: usize = 12;
+
+const TAIL_SHIFT: u32 = 8;
+const TAIL_BITS: u32 = 13;
+const HITS_SHIFT: u32 = 29;
+pub const MAX_HITS: u8 = 7;
+pub const MAX_ETAG: usize = u8::MAX as usize;
+
+const FETCHED: u32 = 1 << 23;
+/// Idle time wraps after 97 days.
+const USED_AT: u32 = FETCHED - 1;
+
+const DEAD: u32 = 1 << 21;
+const FLAGS: u32 = 1 << 22;
+const CAS: u32 = 1 << 23;
+const PAGES: u32 = 1 << 24;
+const ROUTED: u32 = 1 << 25;
+
+const _: () = assert!(INLINE_LIMIT <= 1 << TAIL_BITS && MAX_KEY <= u8::MAX as usize);
+const _: () = assert!(HEADER + MAX_KEY + 16 + ROUTING + MAX_ETAG + INLINE_LIMIT < BLOCK);
+
+/// State that changes in place.
+#[derive(Clone, Copy)]
+#[repr(u32)]
+pub enum Mark {
+    /// By `md I`.
+    Stale = 1 << 26,
+    /// A client has won the right to recache.
+    Won = 1 << 27,
+    /// Overwritten in place, so newer than its position says.
+    Rewritten = 1 << 28,
+}
+
+/// Where a routed value came from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Source {
+    Client,
+    Origin,
+    /// From the origin, by a prefetch that no read has used yet.
+    Prefetch,
+    /// The empty item of `mg N`.
+    Placeholder,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Routing {
+    pub route: RouteId,
+    pub source: Source,
+    /// When the load began, or the client wrote.
+    pub since: Time,
+    pub fresh_until: Time,
+}
+
+impl Routing {
+    #[inline]
+    pub fn is_loaded(&self) -> bool {
+        matches!(self.source, Source::Origin | Source::Prefetch)
+    }
+}
+
+/// Everything of an item but its key and value.
+#[derive(Clone, Copy, Default)]
+pub struct Attributes<'a> {
+    pub flags: u32,
+    pub cas: Cas,
+    pub expires: Time,
+    pub routing: Option<Routing>,
+    pub etag: &'a [u8],
+    pub stale: bool,
+    pub won: bool,
+    pub fetched: bool,
+}
+
+/// A record about to be written.
+pub struct Draft<'a> {
+    pub key: &'a [u8],
+    pub tail: &'a [u8],
+    pub pages: Option<u32>,
+    pub attributes: &'a Attributes<'a>,
+}
+
+impl Draft<'_> {
+    #[inline]
+    fn shape(&self) -> u32 {
+        let bit = |present: bool, bit: u32| if present { bit } else { 0 };
+        let attributes = self.attributes;
+        self.key.len() as u32
+            | (self.tail.len() as u32) << TAIL_SHIFT
+            | bit(attributes.flags != 0, FLAGS)
+            | bit(attributes.cas != Cas::NONE, CAS)
+            | bit(self.pages.is_some(), PAGES)
+            | bit(attributes.routing.is_some(), ROUTED)
+            | bit(attributes.stale, Mark::Stale as u32)
+            | bit(attributes.won, Mark::Won as u32)
+    }
+
+    #[inline]
+    pub fn size(&self) -> usize {
+        let routing = self.attributes.routing.map_or(0, |_| ROUTING + self.attributes.etag.len());
+        offset_of(ROUTED, self.shape()) + routing + self.tail.len()
+    }
+}
+
+/// Where an optional field lies, or would lie.
+#[inline]
+fn offset_of(field: u32, shape: u32) -> usize {
+    let width = |bit: u32, bytes: usize| if bit < field && shape & bit != 0 { bytes } else { 0 };
+    HEADER + (shape & 0xff) as usize + width(FLAGS, 4) + width(CAS, 8) + width(PAGES, 4)
+}
+
+/// The bytes from a record's start to the end of its segment.
+#[derive(TransparentWrapper)]
+#[repr(transparent)]
+pub struct Record([u8]);
+
+impl Record {
+    #[inline]
+    fn array<const N: usize>(&self, at: usize) -> [u8; N] {
+        self.0[at..at + N].try_into().expect("the slice has N bytes")
+    }
+
+    #[inline]
+    fn word(&self, at: usize) -> u32 {
+        u32::from_le_bytes(self.array(at))
+    }
+
+    #[inline]
+    fn put(&mut self, at: usize, bytes: &[u8]) -> usize {
+        self.0[at..at + bytes.len()].copy_from_slice(bytes);
+        at + bytes.len()
+    }
+
+    #[inline]
+    fn shape(&self) -> u32 {
+        self.word(SHAPE)
+    }
+
+    #[inline]
+    fn field(&self, field: u32) -> Option<usize> {
+        let shape = self.shape();
+        (shape & field != 0).then(|| offset_of(field, shape))
+    }
+
+    #[inline]
+    pub fn write(&mut self, draft: &Draft<'_>, hits: u8, now: Time) {
+        let attributes = draft.attributes;
+        self.set_expires(attributes.expires);
+        self.put(SHAPE, &(draft.shape() | u32::from(hits) << HITS_SHIFT).to_le_bytes());
+        self.set_usage(attributes.fetched, now);
+        let mut at = self.put(HEADER, draft.key);
+        if attributes.flags != 0 {
+            at = self.put(at, &attributes.flags.to_le_bytes());
+        }
+        if attributes.cas != Cas::NONE {
+            at = self.put(at, &attributes.cas.0.to_le_bytes());
+        }
+        if let Some(slot) = draft.pages {
+            at = self.put(at, &slot.to_le_bytes());
+        }
+        if let Some(routing) = attributes.routing {
+            self.set_routing(routing);
+            at = self.put(at + ROUTING - 1, &[attributes.etag.len() as u8]);
+            at = self.put(at, attributes.etag);
+        }
+        self.put(at, draft.tail);
+    }
+
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.tail_start() + self.tail_len()
+    }
+
+    /// The whole record, for moving it.
+    #[inline]
+    pub fn bytes(&self) -> &[u8] {
+        &self.0[..self.size()]
+    }
+
+    #[inline]
+    pub fn copy_from(&mut self, bytes: &[u8]) {
+        self.put(0, bytes);
+    }
+
+    #[inline]
+    pub fn key(&self) -> &[u8] {
+        &self.0[HEADER..HEADER + usize::from(self.0[SHAPE])]
+    }
+
+    #[inline]
+    fn tail_start(&self) -> usize {
+        let (shape, at) = (self.shape(), offset_of(ROUTED, self.shape()));
+        if shape & ROUTED == 0 { at } else { at + ROUTING + usize::from(self.0[at + ROUTING - 1]) }
+    }
+
+    #[inline]
+    fn tail_len(&self) -> usize {
+        (self.shape() >> TAIL_SHIFT) as usize & ((1 << TAIL_BITS) - 1)
+    }
+
+    #[inline]
+    pub fn tail(&self) -> &[u8] {
+        &self.0[self.tail_start()..][..self.tail_len()]
+    }
+
+    #[inline]
+    pub fn expires(&self) -> Time {
+        Time(self.word(0))
+    }
+
+    #[inline]
+    pub fn set_expires(&mut self, expires: Time) {
+        self.put(0, &expires.0.to_le_bytes());
+    }
+
+    #[inline]
+    pub fn flags(&self) -> u32 {
+        self.field(FLAGS).map_or(0, |at| self.word(at))
+    }
+
+    #[inline]
+    pub fn cas(&self) -> Cas {
+        self.field(CAS).map_or(Cas::NONE, |at| Cas(u64::from_le_bytes(self.array(at))))
+    }
+
+    #[inline]
+    pub fn pages(&self) -> Option<u32> {
+        self.field(PAGES).map(|at| self.word(at))
+    }
+
+    #[inline]
+    pub fn routing(&self) -> Option<Routing> {
+        const SOURCES: [Source; 4] = [Source::Client, Source::Origin, Source::Prefetch, Source::Placeholder];
+        let at = self.field(ROUTED)?;
+        Some(Routing {
+            route: RouteId(u16::from_le_bytes(self.array(at))),
+            source: SOURCES[usize::from(self.0[at + 2]) % SOURCES.len()],
+            since: Time(self.word(at + 3)),
+            fresh_until: Time(self.word(at + 7)),
+        })
+    }
+
+    /// Only for a record that already has routing.
+    #[inline]
+    pub fn set_routing(&mut self, routing: Routing) {
+        let mut at = self.field(ROUTED).expect("a routed record");
+        at = self.put(at, &routing.route.0.to_le_bytes());
+        at = self.put(at, &[routing.source as u8]);
+        at = self.put(at, &routing.since.0.to_le_bytes());
+        self.put(at, &routing.fresh_until.0.to_le_bytes());
+    }
+
+    pub fn etag(&self) -> &[u8] {
+        self.field(ROUTED).map_or(&[], |at| &self.0[at + ROUTING..self.tail_start()])
+    }
+
+    /// Without the ETag, which would borrow the record.
+    #[inline]
+    pub fn attributes(&self) -> Attributes<'static> {
+        Attributes {
+            flags: self.flags(),
+            cas: self.cas(),
+            expires: self.expires(),
+            routing: self.routing(),
+            etag: &[],
+            stale: self.is(Mark::Stale),
+            won: self.is(Mark::Won),
+            fetched: self.fetched(),
+        }
+    }
+
+    #[inline]
+    fn set_bits(&mut self, mask: u32, bits: u32) {
+        self.put(SHAPE, &(self.shape() & !mask | bits).to_le_bytes());
+    }
+
+    #[inline]
+    pub fn is_dead(&self) -> bool {
+        self.shape() & DEAD != 0
+    }
+
+    #[inline]
+    pub fn set_dead(&mut self) {
+        self.set_bits(DEAD, DEAD);
+    }
+
+    #[inline]
+    pub fn is(&self, mark: Mark) -> bool {
+        self.shape() & mark as u32 != 0
+    }
+
+    #[inline]
+    pub fn set(&mut self, mark: Mark, on: bool) {
+        self.set_bits(mark as u32, if on { mark as u32 } else { 0 });
+    }
+
+    #[inline]
+    pub fn hits(&self) -> u8 {
+        (self.shape() >> HITS_SHIFT) as u8
+    }
+
+    #[inline]
+    pub fn set_hits(&mut self, hits: u8) {
+        self.set_bits(u32::from(MAX_HITS) << HITS_SHIFT, u32::from(hits) << HITS_SHIFT);
+    }
+
+    #[inline]
+    fn usage(&self) -> u32 {
+        self.word(USAGE - 1) >> 8
+    }
+
+    #[inline]
+    fn set_usage(&mut self, fetched: bool, now: Time) {
+        let usage = now.seconds() & USED_AT | if fetched { FETCHED } else { 0 };
+        self.put(USAGE, &usage.to_le_bytes()[..3]);
+    }
+
+    #[inline]
+    pub fn fetched(&self) -> bool {
+        self.usage() & FETCHED != 0
+    }
+
+    #[inline]
+    pub fn idle_seconds(&self, now: Time) -> u32 {
+        match now.seconds().wrapping_sub(self.usage()) & USED_AT {
+            // Another thread read its clock a moment after ours.
+            USED_AT => 0,
+            idle => idle,
+        }
+    }
+
+    /// Counts a read.
+    #[inline]
+    pub fn note_use(&mut self, now: Time) {
+        self.set_hits((self.hits() + 1).min(MAX_HITS));
+        self.set_usage(true, now);
+    }
+}

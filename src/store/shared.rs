@@ -1,0 +1,79 @@
+//! What all shards of a store have in common.
+
+use std::hash::{BuildHasher, Hasher};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use super::StoreOptions;
+use super::policy::{Balance, Policy};
+use crate::memory::Memory;
+
+/// Age, counted in bytes written to the whole store: [`STAMPS_PER_TURNOVER`] to each `-m`.
+pub type Stamp = u32;
+pub const STAMPS_PER_TURNOVER: u64 = 128;
+
+/// Whether a write may take more memory.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Space {
+    Free,
+    Exhausted,
+}
+
+pub struct Shared {
+    pub options: StoreOptions,
+    pub memory: Arc<Memory>,
+    pub balance: Balance,
+    /// Seeded for each process, so that clients cannot aim keys at one bucket.
+    hasher: foldhash::quality::RandomState,
+    written: Odometer,
+}
+
+impl Shared {
+    pub fn new(options: StoreOptions) -> Shared {
+        Shared {
+            memory: Memory::new(options.memory),
+            balance: Balance::default(),
+            hasher: Default::default(),
+            written: Odometer::default(),
+            options,
+        }
+    }
+
+    #[inline]
+    pub fn hash(&self, key: &[u8]) -> u64 {
+        let mut hasher = self.hasher.build_hasher();
+        hasher.write(key);
+        hasher.finish()
+    }
+
+    #[inline]
+    pub fn stamp(&self) -> Stamp {
+        self.written.read()
+    }
+
+    /// Other policies can always evict, so they let a write through and make room afterwards.
+    #[inline]
+    pub fn space(&self) -> Space {
+        let refuses = self.options.policy == Policy::Ttl && !self.memory.has_room_for(0);
+        if refuses { Space::Exhausted } else { Space::Free }
+    }
+
+    pub fn note_written(&self, bytes: usize) {
+        self.written.add(bytes, self.memory.limit());
+    }
+}
+
+/// Counts bytes in stamps, with 24 bits of fraction. It wraps, so compare ages, never stamps.
+#[derive(Default)]
+pub struct Odometer(AtomicU64);
+
+impl Odometer {
+    #[inline]
+    pub fn read(&self) -> Stamp {
+        (self.0.load(Relaxed) >> 24) as Stamp
+    }
+
+    pub fn add(&self, bytes: usize, limit: usize) {
+        self.0.fetch_add(((bytes as u64 * STAMPS_PER_TURNOVER) << 24) / limit as u64, Relaxed);
+    }
+}

@@ -1,0 +1,245 @@
+//! Walking segments: to drop expired and banned records, and to squeeze out the garbage.
+
+use super::ban::Scope;
+use super::index::Keys;
+use super::log::{Location, SegmentId};
+use super::shard::Shard;
+use crate::clock::Time;
+use crate::memory::BLOCK;
+
+/// Records whose buckets are prefetched together.
+const STRIDE: usize = 32;
+/// Segments that one step may look at without finding work, which bounds its time under the lock.
+const SEARCH: usize = 256;
+/// A segment is swept when an eighth of it has expired, and at least this soon after any of it has.
+const SWEEP_PARTS: usize = 8;
+const LONGEST_LINGER: std::time::Duration = std::time::Duration::from_secs(10);
+
+/// A pass over all of a shard's segments, made one step at a time.
+#[derive(Default)]
+pub struct Lap {
+    /// Zero between laps.
+    next: usize,
+    /// The last ban at its start, which every segment will have seen by its end.
+    ban: u64,
+}
+
+/// How much garbage is worth moving live records for.
+#[derive(Clone, Copy)]
+pub struct Thrift {
+    /// Leave a queue alone while its dead bytes are under one part in this many.
+    parts: usize,
+    /// The most segments to rewrite in order to free one.
+    window: usize,
+}
+
+impl Thrift {
+    /// With memory to spare, only when it is cheap.
+    pub const IDLE: Thrift = Thrift { parts: 2, window: 2 };
+    /// Instead of evicting. It costs up to five moves for each dead record.
+    pub const FULL: Thrift = Thrift { parts: 10, window: 6 };
+    /// Instead of refusing a write.
+    pub const DESPERATE: Thrift = Thrift { parts: 1000, window: 32 };
+}
+
+impl Shard {
+    /// Calls `visit` with the hash of each live record from `start` to `end` that `select` picks,
+    /// until it returns false. Returns the offset reached. `visit` must not free the segment.
+    #[inline]
+    pub(super) fn walk(
+        &mut self,
+        segment: SegmentId,
+        (mut start, end): (usize, usize),
+        mut select: impl FnMut(&Shard, Location) -> bool,
+        mut visit: impl FnMut(&mut Shard, Location, u64) -> bool,
+    ) -> usize {
+        while start < end {
+            let (mut picked, mut count) = ([(Location(0), 0); STRIDE], 0);
+            while start < end && count < STRIDE {
+                let at = Location::new(segment, start);
+                self.log.prefetch_ahead(at);
+                let record = self.log.record(at);
+                start += record.size();
+                if !record.is_dead() && select(self, at) {
+                    let hash = self.log.hash_at(at);
+                    self.index.prefetch(hash);
+                    self.ghosts.prefetch(hash);
+                    picked[count] = (at, hash);
+                    count += 1;
+                }
+            }
+            picked[..count].iter().for_each(|&(_, hash)| self.index.prefetch_overflow(hash));
+            for &(at, hash) in &picked[..count] {
+                if !visit(self, at, hash) {
+                    return at.offset() + self.log.record(at).size();
+                }
+            }
+        }
+        start
+    }
+
+    /// Unlinks the record at `at` if it has expired or been banned, and returns its weight.
+    #[inline]
+    pub(super) fn reclaim_if_lapsed(&mut self, at: Location, hash: u64, now: Time) -> Option<usize> {
+        let record = self.log.record(at);
+        self.lapsed(at, record, now)?;
+        self.counters.expired_unfetched += u64::from(!record.fetched());
+        self.counters.reclaimed += 1;
+        Some(self.unlink(hash, at))
+    }
+
+    /// Copies a live record to `to`, which has been claimed for it, and buries the original.
+    #[inline]
+    pub(super) fn relocate(&mut self, hash: u64, from: Location, to: Location, weight: usize) {
+        self.scratch.clear();
+        self.scratch.extend_from_slice(self.log.record(from).bytes());
+        let record = self.log.record_mut(to);
+        record.copy_from(&self.scratch);
+        let expires = record.expires();
+        self.log.note_expiry(to, expires);
+        self.log.bury(from, weight);
+        self.index.relocate(hash, from, to);
+    }
+
+    /// Records a ban. Open segments are swept at once, so that they can go on being filled.
+    pub(super) fn ban(&mut self, scope: &Scope, now: Time) {
+        self.fills.cancel_all(scope, &self.routes);
+        self.bans.add(scope.clone());
+        for queue in 0..self.log.queues.len() {
+            if let Some(&open) = self.log.queues[queue].segments.back() {
+                self.sweep(open, now);
+                self.log.close_if_empty(open, true);
+            }
+        }
+    }
+
+    pub(super) fn needs_sweep(&self, now: Time) -> bool {
+        self.lap.next > 0 || self.log.next_due <= now || self.bans.len() > 0
+    }
+
+    /// Sweeps at most one segment.
+    pub(super) fn sweep_step(&mut self, now: Time) {
+        if self.lap.next == 0 {
+            self.lap.ban = self.bans.latest();
+            self.log.next_due = Time::NEVER;
+        }
+        for _ in 0..SEARCH {
+            if self.lap.next >= self.log.id_limit() {
+                self.bans.retire(self.lap.ban);
+                self.lap.next = 0;
+                return;
+            }
+            let id = self.lap.next as SegmentId;
+            self.lap.next += 1;
+            if self.log.is_in_use(id) {
+                let segment = self.log.segment(id);
+                if segment.due <= now || segment.bans_applied < self.bans.latest() {
+                    self.sweep(id, now);
+                    return self.log.close_if_empty(id, true);
+                }
+                self.log.next_due = self.log.next_due.min(segment.due);
+            }
+        }
+    }
+
+    fn sweep(&mut self, id: SegmentId, now: Time) {
+        let segment = self.log.segment(id);
+        let mut expiries = Vec::new();
+        let has_lapsed = |shard: &Shard, at| {
+            let record = shard.log.record(at);
+            let lapsed = shard.lapsed(at, record, now).is_some();
+            if !lapsed && record.expires() != Time::NEVER {
+                // Pages come back record by record, so each large value is worth its own visit.
+                expiries.push((record.expires(), record.pages().is_some()));
+            }
+            lapsed
+        };
+        self.walk(id, (segment.start, segment.end), has_lapsed, |shard, at, hash| {
+            shard.reclaim_if_lapsed(at, hash, now);
+            true
+        });
+        let latest_for =
+            |&(expires, large): &(Time, bool)| if large { expires } else { expires.plus(LONGEST_LINGER) };
+        let mut due = expiries.iter().map(latest_for).min().unwrap_or(Time::NEVER);
+        if !expiries.is_empty() {
+            let part = expiries.len() / SWEEP_PARTS;
+            due = due.min(expiries.select_nth_unstable(part).1.0);
+        }
+        let segment = self.log.segment_mut(id);
+        (segment.due, segment.bans_applied) = (due, self.bans.latest());
+        self.log.next_due = self.log.next_due.min(due);
+    }
+
+    /// Rewrites a few neighbouring segments into fewer, if there are any with enough garbage.
+    pub(super) fn compact_step(&mut self, thrift: Thrift, now: Time) -> bool {
+        for queue in 0..self.log.queues.len() {
+            let (dead, segments) = (self.log.queues[queue].dead, self.log.queues[queue].segments.len());
+            if dead >= (segments * BLOCK / thrift.parts).max(BLOCK)
+                && let Some(window) = self.best_window(queue, thrift.window)
+            {
+                self.compact(queue, window, now);
+                return true;
+            }
+        }
+        false
+    }
+
+    /// The shortest run, among the next few sealed segments, that would fit in one segment fewer.
+    fn best_window(&mut self, queue: usize, longest: usize) -> Option<std::ops::Range<usize>> {
+        let segments = &self.log.queues[queue].segments;
+        // The first is about to be evicted if it has been begun, and the last is being filled.
+        let sealed = usize::from(self.log.segment(*segments.front()?).start > 0)..segments.len() - 1;
+        let from =
+            Some(self.log.queues[queue].compact_at).filter(|at| sealed.contains(at)).unwrap_or(sealed.start);
+        let until = sealed.end.min(from + SEARCH / longest.min(8));
+        let mut best: Option<std::ops::Range<usize>> = None;
+        for start in from..until {
+            let (mut free, mut dead) = (0, 0);
+            let longest = best.as_ref().map_or(longest, |best| best.len() - 1);
+            for (end, &id) in (start..).zip(segments.range(start..sealed.end.min(start + longest))) {
+                let segment = self.log.segment(id);
+                free += BLOCK - segment.live;
+                dead += segment.dead();
+                // Records do not pack perfectly, and space that is free but not dead may stay so.
+                if free >= BLOCK + BLOCK / 32 && dead >= BLOCK / 4 {
+                    best = Some(start..end + 1);
+                    break;
+                }
+            }
+        }
+        self.log.queues[queue].compact_at = best.as_ref().map_or(until, |best| best.end - 1);
+        best
+    }
+
+    /// The new segments take the place of the old in their queue, so no record gains or loses age.
+    fn compact(&mut self, queue: usize, window: std::ops::Range<usize>, now: Time) {
+        let sources: Vec<SegmentId> = self.log.queues[queue].segments.drain(window.clone()).collect();
+        let mut packed: Vec<SegmentId> = Vec::new();
+        for source in sources {
+            let segment = self.log.segment(source);
+            self.walk(
+                source,
+                (segment.start, segment.end),
+                |_, _| true,
+                |shard, at, hash| {
+                    if shard.reclaim_if_lapsed(at, hash, now).is_none() {
+                        let record = shard.log.record(at);
+                        let (size, weight) = (record.size(), shard.log.weight(record));
+                        if packed.last().is_none_or(|&last| !shard.log.fits(last, size)) {
+                            packed.push(shard.log.open(queue, shard.bans.latest()));
+                        }
+                        let stamp = shard.log.segment(source).stamp_at(at.offset()).0;
+                        let to = shard.log.claim(packed[packed.len() - 1], size, weight, stamp);
+                        shard.relocate(hash, at, to, weight);
+                    }
+                    true
+                },
+            );
+            self.log.close(source);
+            self.counters.segments_compacted += 1;
+        }
+        for (position, id) in (window.start..).zip(packed) {
+            self.log.queues[queue].segments.insert(position, id);
+        }
+    }
+}
