@@ -1,0 +1,113 @@
+//! The TOML file, read into routes and backends that are ready to use. Nothing here connects.
+//!
+//! Every error names the file, the line and the fix, and repeats no value: any of them may be a secret.
+
+pub mod address;
+mod backend;
+mod prefetch;
+mod route;
+pub mod settings;
+mod table;
+pub mod values;
+mod variables;
+
+use std::fs;
+use std::path::{self, Path};
+
+use anyhow::{Context, Result, anyhow};
+
+use crate::cache::RouteOptions;
+pub use backend::{Backend, Connection};
+pub use route::{Route, Source};
+pub use settings::Settings;
+pub use table::nearest;
+use table::{Entry, Problem, Table};
+pub use variables::Variables;
+
+#[derive(Default)]
+pub struct Config {
+    /// What the file itself says, before flags and variables.
+    pub settings: Settings,
+    pub backends: Vec<Backend>,
+    pub routes: Vec<Route>,
+    /// What is allowed, but unlikely to be meant.
+    pub warnings: Vec<String>,
+}
+
+impl Config {
+    /// `overrides` outrank the file, so its routes are checked against them.
+    pub fn read(file: &Path, overrides: &Settings, variables: Variables) -> Result<Config> {
+        let text = fs::read_to_string(file).with_context(|| format!("cannot read {}", file.display()))?;
+        Config::parse(&text, file, overrides, variables)
+    }
+
+    fn parse(text: &str, file: &Path, overrides: &Settings, variables: Variables) -> Result<Config> {
+        let locate = |Problem { at, message }| {
+            let line = 1 + text.bytes().take(at).filter(|&byte| byte == b'\n').count();
+            format!("{}:{line}: {message}", file.display())
+        };
+        let folder = path::absolute(file)?.with_file_name("");
+        let mut doubts = Vec::new();
+        let config = table::parse(text).and_then(|document| {
+            Config::from_table(&Entry::root(&document, variables).table()?, &folder, overrides, &mut doubts)
+        });
+        let config = config.map_err(|problem| anyhow!(locate(problem)))?;
+        Ok(Config { warnings: doubts.into_iter().map(locate).collect(), ..config })
+    }
+
+    fn from_table(
+        top: &Table,
+        folder: &Path,
+        overrides: &Settings,
+        doubts: &mut Vec<Problem>,
+    ) -> table::Result<Config> {
+        top.allow_only(&[&Settings::KEYS[..], &["backend", "route"]].concat())?;
+        let settings = Settings::from_table(top, folder)?;
+        let in_force = overrides.clone().or(settings.clone());
+
+        let backends = sections(top, "backend")?;
+        let backends = backends.iter().map(|(name, table)| Backend::read(name, table, folder, &in_force));
+        let backends = backends.collect::<table::Result<Vec<_>>>()?;
+
+        let tables = sections(top, "route")?;
+        let mut routes = Vec::new();
+        for (name, table) in &tables {
+            routes.push(Route::read(name, table, &backends, &routes, in_force.memory())?);
+        }
+        for (route, (_, table)) in routes.iter().zip(&tables) {
+            doubts.extend(route.doubts(table, &routes, &in_force));
+        }
+        Ok(Config { settings, backends, routes, warnings: Vec::new() })
+    }
+
+    pub fn route_options(&self) -> Vec<RouteOptions> {
+        self.routes.iter().map(|route| route.options.clone()).collect()
+    }
+
+    pub fn backend_of(&self, route: &Route) -> &Backend {
+        let backend = self.backends.iter().find(|backend| backend.limits == route.options.origin);
+        backend.expect("a route is read only if its backend exists")
+    }
+
+    /// The routes of `backend` that have `watch`.
+    pub fn watched<'a>(&'a self, backend: &'a Backend) -> impl Iterator<Item = &'a Route> {
+        self.routes.iter().filter(|route| route.options.watch && route.options.origin == backend.limits)
+    }
+}
+
+/// Each `[kind.name]`. Names end up in stats lines, metric labels and URLs, so they are kept plain.
+fn sections<'a>(top: &Table<'a>, kind: &str) -> table::Result<Vec<(&'a str, Table<'a>)>> {
+    let Some(all) = top.get(kind) else { return Ok(Vec::new()) };
+    let section = |(name, entry): (&'a str, Entry<'a>)| {
+        let table = entry.table()?;
+        if name.is_empty() || !name.chars().all(|c| c.is_alphanumeric() || "_-".contains(c)) {
+            return Err(entry.problem("name it with letters, digits, _ and -"));
+        }
+        table.forbid(&Settings::KEYS, "this is a server setting; move it above the first [section]")?;
+        Ok((name, table))
+    };
+    all.table()?.entries().map(section).collect()
+}
+
+#[cfg(test)]
+mod tests;

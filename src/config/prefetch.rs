@@ -1,0 +1,58 @@
+//! A route's `prefetch` rules: `"recs:{id}"`, or `{ each = "$.posters[*]", key = "posters/{value}" }`.
+
+use itertools::Itertools;
+use serde_json_path::JsonPath;
+
+use super::table::{Entry, Result, Table};
+use super::values;
+use crate::cache::PrefetchRule;
+use crate::template::Template;
+
+/// The name under which `each` offers what it finds.
+const VALUE: &str = "value";
+
+pub fn rules(route: &Table, key: &Template) -> Result<Vec<PrefetchRule>> {
+    route.get("prefetch").iter().flat_map(Entry::items).map(|entry| rule(&entry, key)).collect()
+}
+
+fn rule(entry: &Entry, key: &Template) -> Result<PrefetchRule> {
+    let (each, target) = if entry.is_table() {
+        let table = entry.table()?;
+        table.allow_only(&["each", "key"])?;
+        let path = |text: &str| {
+            JsonPath::parse(text)
+                .map_err(|error| format!("{error}; write a JSONPath such as \"$.posters[*]\""))
+        };
+        (table.optional("each", path)?, table.require("key", "posters/{value}")?)
+    } else {
+        (None, entry.clone())
+    };
+    Ok(PrefetchRule { key: target.parse(|text| template(text, key, each.is_some()))?, each })
+}
+
+fn template(text: &str, key: &Template, has_each: bool) -> values::Result<Template> {
+    let target = text.parse::<Template>().map_err(|fix| fix.to_string())?;
+    let names = |template: &Template| template.fields().iter().map(|field| field.name.clone()).collect_vec();
+    let (mut offered, used) = (names(key), names(&target));
+    if has_each {
+        if offered.contains(&VALUE.into()) {
+            return Err(
+                "{value} is what `each` finds; rename the capture of that name in the route's key".into()
+            );
+        }
+        offered.push(VALUE.into());
+    }
+    match used.iter().find(|name| !offered.contains(name)) {
+        Some(name) if name == VALUE => {
+            Err("{value} needs `each`; write { each = \"$.ids[*]\", key = \"...\" }".into())
+        }
+        Some(name) if offered.is_empty() => {
+            Err(format!("the route's key has no captures; remove {{{name}}}"))
+        }
+        Some(name) => Err(format!("the route's key has no {{{name}}}; use {{{}}}", offered.join("} or {"))),
+        None if has_each && !used.contains(&VALUE.into()) => {
+            Err("put {value} where each match belongs".into())
+        }
+        None => Ok(target),
+    }
+}

@@ -1,0 +1,117 @@
+//! The settings that a flag, a `LARDER_*` variable and the top of the file can each give.
+
+use std::path::Path;
+
+use anyhow::anyhow;
+use itertools::Itertools;
+
+use super::address::{Address, Endpoint, Listen};
+use super::table::{self, Table};
+use super::values::{self, Result};
+use super::variables::Variables;
+use crate::store::Policy;
+
+const DEFAULT_MEMORY: usize = 64 << 20;
+/// Twice the default item limit, as in memcached.
+const LEAST_MEMORY: usize = 2 << 20;
+const MOST_MEMORY: usize = 1 << 40;
+const MOST_THREADS: usize = 256;
+const POLICIES: [(&str, Policy); 4] =
+    [("lru", Policy::Lru), ("lfu", Policy::Lfu), ("fifo", Policy::Fifo), ("ttl", Policy::Ttl)];
+
+/// What one source says. `None` leaves the choice to the next.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Settings {
+    pub memory: Option<usize>,
+    pub eviction: Option<Policy>,
+    pub listen: Option<Vec<Listen>>,
+    pub threads: Option<usize>,
+    pub http: Option<Address>,
+    pub gateway: Option<Address>,
+    pub gateway_cors: Option<Vec<String>>,
+}
+
+impl Settings {
+    pub(super) const KEYS: [&str; 7] =
+        ["memory", "eviction", "listen", "threads", "http", "gateway", "gateway_cors"];
+
+    /// Each setting of `self`, or else of `weaker`.
+    pub fn or(self, weaker: Settings) -> Settings {
+        Settings {
+            memory: self.memory.or(weaker.memory),
+            eviction: self.eviction.or(weaker.eviction),
+            listen: self.listen.or(weaker.listen),
+            threads: self.threads.or(weaker.threads),
+            http: self.http.or(weaker.http),
+            gateway: self.gateway.or(weaker.gateway),
+            gateway_cors: self.gateway_cors.or(weaker.gateway_cors),
+        }
+    }
+
+    pub fn memory(&self) -> usize {
+        self.memory.unwrap_or(DEFAULT_MEMORY)
+    }
+
+    /// `LARDER_MEMORY` and so on. There is no `LARDER_PORT`: Kubernetes sets that for a Service named larder.
+    pub fn from_variables(variables: Variables) -> anyhow::Result<Settings> {
+        let mut settings = Settings::default();
+        for key in Settings::KEYS {
+            let name = format!("LARDER_{}", key.to_uppercase());
+            let text = variables(&name).unwrap_or_default();
+            settings.set(key, text.trim()).map_err(|fix| anyhow!("{name}: {fix}"))?;
+        }
+        Ok(settings)
+    }
+
+    pub(super) fn from_table(top: &Table, folder: &Path) -> table::Result<Settings> {
+        let mut settings = Settings::default();
+        for (key, entry) in top.entries().filter(|(key, _)| Settings::KEYS.contains(key)) {
+            let items = if matches!(key, "listen" | "gateway_cors") { entry.items() } else { vec![entry] };
+            for item in items {
+                item.parse(|text| settings.set(key, text))?;
+            }
+        }
+        for listen in settings.listen.iter_mut().flatten() {
+            if let Endpoint::Unix(path) = &mut listen.endpoint {
+                *path = folder.join(&path);
+            }
+        }
+        Ok(settings)
+    }
+
+    /// Empty text sets nothing, which is what Compose passes for an unset `${NAME:-}`. Lists grow.
+    fn set(&mut self, key: &str, text: &str) -> Result<()> {
+        match key {
+            _ if text.is_empty() => {}
+            "memory" => self.memory = Some(memory_in(1, text)?),
+            "eviction" => self.eviction = Some(policy(text)?),
+            "listen" => self.listen.get_or_insert_default().extend(Listen::list(text)?),
+            "threads" => self.threads = Some(threads(text)?),
+            "http" => self.http = Some(Address::with_port(text)?),
+            "gateway" => self.gateway = Some(Address::with_port(text)?),
+            _ => {
+                let origins: Vec<_> = text.split(',').map(web_origin).try_collect()?;
+                self.gateway_cors.get_or_insert_default().extend(origins);
+            }
+        }
+        Ok(())
+    }
+}
+
+pub fn memory_in(bare_unit: u64, text: &str) -> Result<usize> {
+    let bytes = values::size_in(bare_unit, text.trim())?;
+    let fits = (LEAST_MEMORY..=MOST_MEMORY).contains(&bytes);
+    fits.then_some(bytes).ok_or("write a size from 2MiB to 1TiB, with its unit, such as \"512MiB\"".into())
+}
+
+pub fn policy(text: &str) -> Result<Policy> {
+    values::one_of(&POLICIES, text)
+}
+
+pub fn threads(text: &str) -> Result<usize> {
+    values::number(1..=MOST_THREADS)(text)
+}
+
+pub fn web_origin(text: &str) -> Result<String> {
+    Ok(text.trim().into())
+}
