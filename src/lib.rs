@@ -4,6 +4,7 @@ pub mod cache;
 pub mod clock;
 pub mod command;
 pub mod config;
+pub mod feeds;
 pub mod memory;
 pub mod origin;
 pub mod security;
