@@ -58,6 +58,14 @@ pub struct Read {
     pub new_cas: Cas,
 }
 
+impl Read {
+    /// Whether it does more to an item than count a use.
+    #[inline]
+    pub fn changes_item(&self) -> bool {
+        self.touch.is_some() || self.vivify.is_some() || self.recache_within.is_some()
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mode {
     Set,

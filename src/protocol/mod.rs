@@ -1,0 +1,243 @@
+//! memcached's three protocols: bytes to requests, and outcomes to bytes. There is no I/O here,
+//! and no command's meaning. Requests borrow from the input, and incomplete input is normal.
+
+pub mod binary;
+mod meta;
+mod output;
+pub mod reply;
+mod text;
+mod words;
+
+use std::borrow::Cow;
+
+pub use self::meta::MetaStyle;
+pub use self::output::Output;
+pub use self::text::{MAX_LINE, MAX_LIST_LINE};
+pub use self::words::{Words, number};
+use crate::clock::Ttl;
+use crate::command::Command;
+use crate::memory::{INLINE_LIMIT, ValueRef};
+
+/// The version of memcached whose behaviour we follow. Clients parse it, so it is nothing else.
+pub const MEMCACHED_VERSION: &str = "1.6.45";
+
+#[derive(Debug)]
+pub enum Request<'a> {
+    /// A command on one key. A multi-get is one of these for each key.
+    Keyed {
+        key: Cow<'a, [u8]>,
+        command: Command<'a>,
+        style: Style<'a>,
+    },
+    Control {
+        control: Control<'a>,
+        style: Style<'a>,
+    },
+    Refused {
+        refusal: Refusal,
+        style: Style<'a>,
+    },
+}
+
+/// A command that is not about one item.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Control<'a> {
+    Noop,
+    Version,
+    Verbosity(u32),
+    Quit,
+    Shutdown,
+    /// The words after `stats`.
+    Stats(&'a [u8]),
+    Flush(Ttl),
+    MemoryLimit {
+        mebibytes: u32,
+    },
+    /// `me`
+    Debug {
+        key: Cow<'a, [u8]>,
+        base64: bool,
+    },
+    /// `lru_crawler metadump` or `mgdump`. Every item is in class 1, so others are `empty`.
+    Dump {
+        keys_only: bool,
+        empty: bool,
+    },
+    Purge(&'a [u8]),
+    Keys(&'a [u8]),
+    OriginKeys(&'a [u8]),
+    /// Keys, separated by spaces.
+    Prefetch(&'a [u8]),
+    Explain(&'a [u8]),
+    SaslMechanisms,
+    SaslAuth {
+        mechanism: &'a [u8],
+        message: &'a [u8],
+    },
+}
+
+/// How a request is to be answered.
+#[derive(Clone, Copy, Debug)]
+pub enum Style<'a> {
+    Text {
+        noreply: bool,
+    },
+    /// One key of `get`, `gets`, `gat` or `gats`. The `last` is followed by `END`.
+    Value {
+        cas: bool,
+        last: bool,
+    },
+    /// `flags` are the request's, which the reply follows in order.
+    Meta {
+        meta: MetaStyle,
+        flags: &'a [u8],
+    },
+    Binary {
+        opcode: u8,
+        opaque: u32,
+    },
+}
+
+impl<'a> Style<'a> {
+    pub const TEXT: Style<'static> = Style::Text { noreply: false };
+
+    /// The part that borrows from the input.
+    pub fn flags(&self) -> &'a [u8] {
+        if let Style::Meta { flags, .. } = self { flags } else { &[] }
+    }
+
+    /// The same style over a copy of [`Style::flags`], for a reply that outlives its input.
+    pub fn with_flags<'b>(&self, flags: &'b [u8]) -> Style<'b> {
+        match *self {
+            Style::Text { noreply } => Style::Text { noreply },
+            Style::Value { cas, last } => Style::Value { cas, last },
+            Style::Meta { meta, .. } => Style::Meta { meta, flags },
+            Style::Binary { opcode, opaque } => Style::Binary { opcode, opaque },
+        }
+    }
+}
+
+/// An error reply. One with no text is not sent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Refusal {
+    pub text: &'static str,
+    pub status: binary::Status,
+    pub close: bool,
+}
+
+impl Refusal {
+    pub const UNKNOWN: Refusal = Refusal { status: binary::Status::UnknownCommand, ..Refusal::new("ERROR") };
+    pub const BAD_FORMAT: Refusal = Refusal::new("CLIENT_ERROR bad command line format");
+    pub const HANG_UP: Refusal = Refusal::new("").and_close();
+
+    pub const fn new(text: &'static str) -> Refusal {
+        Refusal { text, status: binary::Status::Invalid, close: false }
+    }
+
+    pub const fn and_close(self) -> Refusal {
+        Refusal { close: true, ..self }
+    }
+}
+
+#[derive(Debug)]
+pub enum Parsed<'a> {
+    /// A request, and the bytes that it used.
+    Request(Request<'a>, usize),
+    /// This many bytes were of a refused value.
+    Skipped(usize),
+    Incomplete,
+    /// A large value of `len` bytes starts at `header` and has not all arrived. Move it out of the
+    /// input as it comes, and then parse again with it as the `upload`.
+    Upload {
+        header: usize,
+        len: usize,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Dialect {
+    /// Text and meta, which mix freely.
+    Text,
+    Binary,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+enum State {
+    #[default]
+    Start,
+    /// This many bytes of a line have been searched for its end.
+    InLine(usize),
+    /// Among the keys of a multi-get. The rest of its keys take `keys` bytes, and its ending `end`.
+    InGet {
+        keys: usize,
+        end: usize,
+        cas: bool,
+        touch: Option<Ttl>,
+    },
+    Skipping(usize),
+}
+
+/// One connection's place in its input. It is `Copy`, so a caller can go back.
+#[derive(Clone, Copy, Debug)]
+pub struct Parser {
+    dialect: Option<Dialect>,
+    state: State,
+    /// `-I`
+    pub max_item: usize,
+}
+
+impl Parser {
+    /// With no `dialect`, the first byte decides.
+    pub fn new(dialect: Option<Dialect>, max_item: usize) -> Parser {
+        Parser { dialect, state: State::Start, max_item }
+    }
+
+    /// Whether the next request is a further key of the same command.
+    #[inline]
+    pub fn is_inside_command(&self) -> bool {
+        matches!(self.state, State::InGet { .. })
+    }
+
+    /// Reads the next request from the start of `input`.
+    #[inline]
+    pub fn parse<'a>(&mut self, input: &'a [u8], upload: Option<ValueRef<'a>>) -> Parsed<'a> {
+        let Some(&first) = input.first() else { return Parsed::Incomplete };
+        match self.state {
+            State::InGet { keys, end, cas, touch } => self.next_key(input, 0, keys, end, cas, touch),
+            State::Skipping(left) => {
+                let skipped = left.min(input.len());
+                self.skip(left - skipped);
+                Parsed::Skipped(skipped)
+            }
+            State::Start | State::InLine(_) => {
+                let guess = if first == binary::REQUEST { Dialect::Binary } else { Dialect::Text };
+                match self.dialect.get_or_insert(guess) {
+                    Dialect::Text => self.parse_text(input, upload),
+                    Dialect::Binary => self.parse_binary(input, upload),
+                }
+            }
+        }
+    }
+
+    fn skip(&mut self, bytes: usize) {
+        self.state = if bytes == 0 { State::Start } else { State::Skipping(bytes) };
+    }
+}
+
+/// The value of `len` bytes at `header`, and where it ends in the input, once it has all arrived.
+#[inline]
+fn value_at<'a>(
+    input: &'a [u8],
+    header: usize,
+    len: usize,
+    upload: Option<ValueRef<'a>>,
+) -> Option<(ValueRef<'a>, usize)> {
+    match upload {
+        Some(value) => Some((value, header)),
+        None => Some((input.get(header..header + len)?.into(), header + len)),
+    }
+}
+
+fn await_value(header: usize, len: usize) -> Parsed<'static> {
+    if len >= INLINE_LIMIT { Parsed::Upload { header, len } } else { Parsed::Incomplete }
+}

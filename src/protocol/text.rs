@@ -1,0 +1,286 @@
+//! Parsing the classic text protocol, and the framing that meta commands share with it.
+
+use super::words::{Words, expiry, number, position_of, without_trailing_spaces};
+use super::{Control, Parsed, Parser, Refusal, Request, State, Style, await_value, meta, value_at};
+use crate::clock::Ttl;
+use crate::command::{Cas, Command, Count, Delete, MAX_KEY, Mode, Read, Write, item_size};
+use crate::memory::ValueRef;
+
+/// An unfinished line longer than this closes the connection, as in memcached.
+pub const MAX_LINE: usize = 2048;
+/// The same for commands that list keys: over 16,000 keys of the greatest length.
+pub const MAX_LIST_LINE: usize = 4 << 20;
+/// memcached reads a length as a signed 32-bit number that must also hold the CRLF.
+const MAX_DECLARED_LEN: usize = i32::MAX as usize - 2;
+
+const BAD_EXPIRY: Refusal = Refusal::new("CLIENT_ERROR invalid exptime argument");
+const BAD_DELTA: Refusal = Refusal::new("CLIENT_ERROR invalid numeric delta argument");
+const BAD_CHUNK: Refusal = Refusal::new("CLIENT_ERROR bad data chunk");
+const LINE_TOO_LONG: Refusal = Refusal::new("CLIENT_ERROR line too long: the limit is 4 MiB").and_close();
+
+/// A storage command's line. Its data block follows.
+pub(super) struct Storage<'a> {
+    pub len: usize,
+    pub style: Style<'a>,
+    pub request: Result<(std::borrow::Cow<'a, [u8]>, Write<'a>), Refusal>,
+}
+
+#[inline]
+pub(super) fn key(word: Option<&[u8]>) -> Result<&[u8], Refusal> {
+    word.filter(|key| key.len() <= MAX_KEY).ok_or(Refusal::BAD_FORMAT)
+}
+
+#[inline]
+pub(super) fn declared_len(word: Option<&[u8]>) -> Result<usize, Refusal> {
+    word.and_then(number).filter(|&len| len <= MAX_DECLARED_LEN).ok_or(Refusal::BAD_FORMAT)
+}
+
+impl Parser {
+    #[inline]
+    pub(super) fn parse_text<'a>(&mut self, input: &'a [u8], upload: Option<ValueRef<'a>>) -> Parsed<'a> {
+        let searched = if let State::InLine(searched) = self.state { searched } else { 0 };
+        let Some(newline) = position_of(b'\n', &input[searched..]).map(|at| searched + at) else {
+            return self.unfinished_line(input);
+        };
+        self.state = State::Start;
+        let (line, used) = (&input[..newline], newline + 1);
+        let line = without_trailing_spaces(line.strip_suffix(b"\r").unwrap_or(line));
+        let (verb, rest) = line.split_at(line.iter().position(|&byte| byte == b' ').unwrap_or(line.len()));
+        let words = Words(rest);
+        let storage = match verb {
+            b"get" => return self.get(input, line.len(), used, words, false, None),
+            b"gets" => return self.get(input, line.len(), used, words, true, None),
+            b"set" => storage(words, Mode::Set, false),
+            b"mg" => return answered(meta::get(words), Style::TEXT, used),
+            b"ms" => meta::set(words),
+            b"add" => storage(words, Mode::Add, false),
+            b"replace" => storage(words, Mode::Replace, false),
+            b"append" => storage(words, Mode::Append, false),
+            b"prepend" => storage(words, Mode::Prepend, false),
+            b"cas" => storage(words, Mode::Set, true),
+            b"gat" | b"gats" => {
+                let mut keys = words;
+                return match (keys.next().map(expiry), keys.rest().is_empty()) {
+                    (Some(None), false) => answered(Err(BAD_EXPIRY), Style::TEXT, used),
+                    (ttl, _) => self.get(input, line.len(), used, keys, verb == b"gats", ttl.flatten()),
+                };
+            }
+            _ => {
+                let style = Style::Text { noreply: words.end_in_noreply() && takes_noreply(verb) };
+                return answered(other(verb, words, style), style, used);
+            }
+        };
+        match storage {
+            Ok(storage) => self.data_block(input, used, storage, upload),
+            Err(refusal) => {
+                answered(Err(refusal), Style::Text { noreply: verb != b"ms" && words.end_in_noreply() }, used)
+            }
+        }
+    }
+
+    #[cold]
+    fn unfinished_line(&mut self, input: &[u8]) -> Parsed<'static> {
+        self.state = State::InLine(input.len());
+        let lists_keys = ["get ", "gets ", "gat ", "gats ", "prefetch "]
+            .iter()
+            .any(|verb| input.starts_with(verb.as_bytes()));
+        match input.len() {
+            ..=MAX_LINE => Parsed::Incomplete,
+            _ if !lists_keys => answered(Err(Refusal::HANG_UP), Style::TEXT, input.len()),
+            len if len <= MAX_LIST_LINE => Parsed::Incomplete,
+            len => answered(Err(LINE_TOO_LONG), Style::TEXT, len),
+        }
+    }
+
+    /// Starts on the `keys` that end a line of `line` bytes, or `used` with its ending.
+    #[inline]
+    fn get<'a>(
+        &mut self,
+        input: &'a [u8],
+        line: usize,
+        used: usize,
+        keys: Words<'a>,
+        cas: bool,
+        touch: Option<Ttl>,
+    ) -> Parsed<'a> {
+        let keys = keys.rest();
+        if keys.is_empty() || has_long_key(keys) {
+            return answered(Err(Refusal::BAD_FORMAT), Style::TEXT, used);
+        }
+        self.next_key(input, line - keys.len(), keys.len(), used - line, cas, touch)
+    }
+
+    #[inline]
+    pub(super) fn next_key<'a>(
+        &mut self,
+        input: &'a [u8],
+        start: usize,
+        keys: usize,
+        end: usize,
+        cas: bool,
+        touch: Option<Ttl>,
+    ) -> Parsed<'a> {
+        let mut words = Words(&input[start..start + keys]);
+        let key = words.next().unwrap_or_default();
+        let left = words.0.len();
+        let last = left == 0;
+        self.state = if last { State::Start } else { State::InGet { keys: left, end, cas, touch } };
+        let command = Command::Read(Read { wants_cas: cas, touch, ..Read::default() });
+        let request = Request::Keyed { key: key.into(), command, style: Style::Value { cas, last } };
+        Parsed::Request(request, start + keys - left + if last { end } else { 0 })
+    }
+
+    #[inline]
+    fn data_block<'a>(
+        &mut self,
+        input: &'a [u8],
+        header: usize,
+        Storage { len, style, request }: Storage<'a>,
+        upload: Option<ValueRef<'a>>,
+    ) -> Parsed<'a> {
+        let (key, write) = match request {
+            Ok(request) => request,
+            Err(refusal) => {
+                self.skip(len + 2);
+                return answered(Err(refusal), style, header);
+            }
+        };
+        if item_size(key.len(), len, write.flags) > self.max_item {
+            self.skip(len + 2);
+            let command = Command::TooLarge { evict: write.mode == Mode::Set && write.compare.is_none() };
+            return Parsed::Request(Request::Keyed { key, command, style }, header);
+        }
+        let Some((value, end)) = value_at(input, header, len, upload) else {
+            return await_value(header, len);
+        };
+        match input.get(end..end + 2) {
+            None => Parsed::Incomplete,
+            Some(b"\r\n") => Parsed::Request(
+                Request::Keyed { key, command: Command::Write(Write { value, ..write }), style },
+                end + 2,
+            ),
+            Some(_) => answered(Err(BAD_CHUNK), style, end + 2),
+        }
+    }
+}
+
+/// One over-long key fails a whole command, so they are all checked before the first is served.
+#[inline]
+fn has_long_key(mut keys: &[u8]) -> bool {
+    while let Some(window) = keys.get(..=MAX_KEY) {
+        match window.iter().rposition(|&byte| byte == b' ') {
+            Some(space) => keys = &keys[space + 1..],
+            None => return true,
+        }
+    }
+    false
+}
+
+#[inline]
+fn answered<'a>(request: Result<Request<'a>, Refusal>, style: Style<'a>, used: usize) -> Parsed<'a> {
+    Parsed::Request(request.unwrap_or_else(|refusal| Request::Refused { refusal, style }), used)
+}
+
+#[inline]
+fn storage(mut words: Words<'_>, mode: Mode, compares: bool) -> Result<Storage<'_>, Refusal> {
+    let (name, flags, ttl) = (words.next(), words.next(), words.next());
+    let len = declared_len(words.next())?;
+    let token = if compares { Some(words.next().ok_or(Refusal::BAD_FORMAT)?) } else { None };
+    let write = || {
+        let mut write = Write::new(mode, ValueRef::default(), number(flags?)?, expiry(ttl?)?);
+        if let Some(token) = token {
+            write.compare = Some(Cas(number(token)?));
+        }
+        Some((key(name).ok()?.into(), write))
+    };
+    Ok(Storage {
+        len,
+        style: Style::Text { noreply: words.end_in_noreply() },
+        request: write().ok_or(Refusal::BAD_FORMAT),
+    })
+}
+
+fn takes_noreply(verb: &[u8]) -> bool {
+    let verbs = ["delete", "incr", "decr", "touch", "flush_all", "verbosity", "cache_memlimit"];
+    verbs.iter().any(|known| known.as_bytes() == verb)
+}
+
+/// The commands with no data block and at most one item.
+fn other<'a>(verb: &[u8], mut words: Words<'a>, style: Style<'a>) -> Result<Request<'a>, Refusal> {
+    let keyed = |key: &'a [u8], command| Ok(Request::Keyed { key: key.into(), command, style });
+    match verb {
+        b"incr" | b"decr" => {
+            let key = key(words.next())?;
+            let delta = number(words.next().ok_or(Refusal::BAD_FORMAT)?).ok_or(BAD_DELTA)?;
+            keyed(key, Command::Count(Count { down: verb == b"decr", delta, ..Count::default() }))
+        }
+        b"delete" => {
+            let key = key(words.next())?;
+            match words.count() {
+                // A key that is called `noreply` is only a key.
+                0 => Ok(Request::Keyed {
+                    key: key.into(),
+                    command: Command::Delete(Delete::default()),
+                    style: Style::TEXT,
+                }),
+                1 | 2 => keyed(key, Command::Delete(Delete::default())),
+                _ => Err(Refusal::UNKNOWN),
+            }
+        }
+        b"touch" => {
+            let key = key(words.next())?;
+            let ttl = expiry(words.next().ok_or(Refusal::BAD_FORMAT)?).ok_or(BAD_EXPIRY)?;
+            keyed(key, Command::Touch { ttl, wants_cas: false })
+        }
+        b"md" => meta::delete(words),
+        b"ma" => meta::arithmetic(words),
+        _ => Ok(Request::Control { control: control(verb, words)?, style }),
+    }
+}
+
+pub(super) fn control<'a>(verb: &[u8], mut words: Words<'a>) -> Result<Control<'a>, Refusal> {
+    let rest = words.rest();
+    // A prefix with a space in it would otherwise be cut short, and match more than was meant.
+    let only = |mut words: Words<'a>| {
+        key(words.next()).ok().filter(|_| words.next().is_none()).ok_or(Refusal::BAD_FORMAT)
+    };
+    Ok(match verb {
+        b"" => return Err(Refusal::BAD_FORMAT),
+        b"mn" => Control::Noop,
+        b"me" => meta::debug(words)?,
+        b"version" => Control::Version,
+        b"quit" => Control::Quit,
+        b"stats" => Control::Stats(rest),
+        b"verbosity" => Control::Verbosity(words.next().and_then(number).ok_or(Refusal::BAD_FORMAT)?),
+        b"cache_memlimit" => {
+            Control::MemoryLimit { mebibytes: words.next().and_then(number).ok_or(Refusal::UNKNOWN)? }
+        }
+        b"flush_all" => match words.next().filter(|&word| word != b"noreply").map(expiry) {
+            None | Some(Some(Ttl::FOREVER)) => Control::Flush(Ttl::EXPIRED),
+            Some(delay) => Control::Flush(delay.ok_or(BAD_EXPIRY)?),
+        },
+        b"shutdown" if matches!(rest, b"" | b"graceful") => Control::Shutdown,
+        b"shutdown" => return Err(Refusal::new("CLIENT_ERROR invalid shutdown mode")),
+        b"lru_crawler" => match (words.next(), words.next()) {
+            (Some(kind @ (b"metadump" | b"mgdump")), Some(classes)) => {
+                let listed = |class: &[u8]| matches!(class, b"all" | b"hash" | b"1");
+                Control::Dump {
+                    keys_only: kind == b"mgdump",
+                    empty: !classes.split(|&byte| byte == b',').any(listed),
+                }
+            }
+            _ => return Err(Refusal::UNKNOWN),
+        },
+        b"purge" => Control::Purge(only(words)?),
+        b"keys" if rest.is_empty() => Control::Keys(rest),
+        b"keys" => Control::Keys(only(words)?),
+        b"origin_keys" if rest.is_empty() => Control::OriginKeys(rest),
+        b"origin_keys" => Control::OriginKeys(only(words)?),
+        b"explain" => Control::Explain(only(words)?),
+        b"prefetch" if rest.is_empty() || has_long_key(rest) => return Err(Refusal::BAD_FORMAT),
+        b"prefetch" => Control::Prefetch(rest),
+        // A browser must not be led into sending commands in a request's body.
+        _ if words.last().is_some_and(|word| word.starts_with(b"HTTP/")) => return Err(Refusal::HANG_UP),
+        _ => return Err(Refusal::UNKNOWN),
+    })
+}
