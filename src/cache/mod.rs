@@ -1,7 +1,240 @@
-//! The store and the origins, joined.
+//! The store and the origins, joined: loads, preloads, prefetches and upkeep.
+//!
+//! Commands go straight to the store, which leaves [`Errands`] for this layer. Everything slow runs
+//! on the runtime that the cache was started in, away from the threads that serve hits.
 
+mod breaker;
+mod explain;
+mod hot_keys;
+mod load;
+mod loader;
+mod maintain;
 mod options;
+mod prefetch;
+mod preload;
 mod report;
+mod route;
 
-pub use options::*;
-pub use report::*;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use arc_swap::ArcSwap;
+use itertools::Itertools;
+use parking_lot::Mutex;
+use tokio::runtime::Handle;
+use tokio::sync::mpsc;
+use tokio::task::AbortHandle;
+
+pub use self::hot_keys::HotKeys;
+pub use self::options::*;
+pub use self::preload::OriginKeys;
+pub use self::report::*;
+pub use self::route::Route;
+use crate::clock::{Time, Ttl};
+use crate::command::{Command, MAX_KEY, Outcome, Read};
+use crate::memory::{Memory, Value};
+use crate::store::{Errands, Landing, Purpose, RouteId, Scope, Store, StoreOptions, Totals, Trigger};
+
+pub struct Cache {
+    store: Store,
+    /// The most literal first.
+    routes: ArcSwap<Vec<Arc<Route>>>,
+    runtime: Handle,
+    triggers: mpsc::Sender<Trigger>,
+    hot_keys: HotKeys,
+    /// Warms preloaded routes again after a delayed flush.
+    after_flush: Mutex<Option<AbortHandle>>,
+    myself: Weak<Cache>,
+}
+
+/// The answer to [`Cache::fetch`].
+#[derive(Debug)]
+pub enum Fetch {
+    Found {
+        value: Value,
+        /// Zero for a value that is served as `stale`.
+        fresh_for: Duration,
+        /// How long past `ttl` it is.
+        stale_for: Duration,
+    },
+    Absent,
+    Failed,
+    /// The route's `wait` ran out. The load goes on.
+    Late,
+}
+
+impl Cache {
+    /// Call this inside the runtime that is to run the loads.
+    pub fn start(options: StoreOptions) -> Arc<Cache> {
+        let (triggers, fired) = mpsc::channel(prefetch::MAX_TRIGGERS);
+        let cache = Arc::new_cyclic(|myself| Cache {
+            store: Store::new(options),
+            routes: ArcSwap::default(),
+            runtime: Handle::current(),
+            triggers,
+            hot_keys: HotKeys::default(),
+            after_flush: Mutex::default(),
+            myself: myself.clone(),
+        });
+        tokio::spawn(prefetch::follow_rules(cache.myself.clone(), fired));
+        maintain::spawn(cache.myself.clone());
+        cache
+    }
+
+    #[inline]
+    pub fn store(&self) -> &Store {
+        &self.store
+    }
+
+    #[inline]
+    pub fn memory(&self) -> &Arc<Memory> {
+        self.store.memory()
+    }
+
+    pub fn hot_keys(&self) -> &HotKeys {
+        &self.hot_keys
+    }
+
+    pub fn totals(&self) -> Totals {
+        self.store.totals(Time::now())
+    }
+
+    fn shared(&self) -> Arc<Cache> {
+        self.myself.upgrade().expect("a cache lives in its Arc")
+    }
+
+    pub fn routes(&self) -> Arc<Vec<Arc<Route>>> {
+        self.routes.load_full()
+    }
+
+    fn find_route(&self, is_it: impl Fn(&Route) -> bool) -> Option<Arc<Route>> {
+        self.routes.load().iter().find(|route| is_it(route)).cloned()
+    }
+
+    pub fn route(&self, name: &str) -> Option<Arc<Route>> {
+        self.find_route(|route| route.options.name == name)
+    }
+
+    pub fn route_for(&self, key: &[u8]) -> Option<Arc<Route>> {
+        self.find_route(|route| route.options.key.matches(key))
+    }
+
+    pub fn route_by_id(&self, id: RouteId) -> Option<Arc<Route>> {
+        self.find_route(|route| route.id == id)
+    }
+
+    /// Starts the loads and prefetches that commands have asked for.
+    #[inline]
+    pub fn run_errands(&self, errands: &mut Errands) {
+        if !errands.is_empty() {
+            let Errands { loads, triggers } = std::mem::take(errands);
+            for (id, flights) in &loads.into_iter().chunk_by(|flight| flight.route) {
+                match self.route_by_id(id) {
+                    Some(route) => route.loader.enqueue(self, &route, flights),
+                    None => flights.for_each(|flight| self.abandon(&flight)),
+                }
+            }
+            for route in self.routes.load().iter().unique_by(|route| Arc::as_ptr(&route.loader)) {
+                route.loader.dispatch(self);
+            }
+            triggers.into_iter().for_each(|trigger| self.queue_trigger(trigger));
+        }
+    }
+
+    /// Reads one key of `route` as a `get` would, for callers that are not a memcached connection.
+    pub async fn fetch(&self, route: &Route, key: &[u8]) -> Fetch {
+        if !(1..=MAX_KEY).contains(&key.len()) {
+            return Fetch::Absent;
+        }
+        let (mut errands, mut fetch) = (Errands::default(), Fetch::Absent);
+        let mut keep = |outcome: Outcome<'_>| {
+            if let Outcome::Found(item) = outcome {
+                let now = Time::now();
+                let (fresh_for, stale_for) = (item.expires.since(now), now.since(item.expires));
+                fetch = Fetch::Found { value: item.value.to_value(), fresh_for, stale_for };
+            }
+        };
+        let read = Read::default();
+        let flight = self.store.execute(
+            self.store.key(key),
+            &Command::Read(read),
+            Time::now(),
+            &mut errands,
+            &mut keep,
+        );
+        self.run_errands(&mut errands);
+        if let Some(flight) = flight {
+            match tokio::time::timeout(route.options.wait, flight.landed()).await {
+                Ok(Landing::Failed) => return Fetch::Failed,
+                Ok(_) => self.store.finish_read(&flight, &read, Time::now(), keep),
+                Err(_) => {
+                    route.note_late();
+                    return Fetch::Late;
+                }
+            }
+        }
+        fetch
+    }
+
+    /// Drops a key because its origin has changed. On a preloaded route, it is loaded again.
+    pub fn invalidate(&self, route: &Route, key: &[u8]) {
+        route.tally().feed.invalidations += 1;
+        let (key, now) = (self.store.key(key), Time::now());
+        self.store.invalidate(key, now);
+        if !route.keeps_warm() {
+            return;
+        }
+        if route.loader.is_backed_up() {
+            route.state.rewarm.notify_one();
+        } else {
+            let mut errands = Errands::default();
+            self.store.load_ahead(key, Purpose::Warm, now, &mut errands);
+            self.run_errands(&mut errands);
+        }
+    }
+
+    /// Drops all of a route's entries because its origin has changed in ways unknown.
+    pub fn purge_route(&self, route: &Route) {
+        route.tally().feed.purges += 1;
+        self.purge(&Scope::Route(route.id));
+    }
+
+    pub fn purge(&self, scope: &Scope) {
+        self.store.ban(scope, Time::now());
+        self.rewarm(scope);
+    }
+
+    pub fn flush(&self, delay: Ttl, now: Time) {
+        self.store.flush(delay, now);
+        let cache = self.myself.clone();
+        let task = self.runtime.spawn(async move {
+            tokio::time::sleep(now.after(delay).since(now)).await;
+            cache.upgrade().inspect(|cache| cache.rewarm(&Scope::Everything));
+        });
+        self.after_flush.lock().replace(task.abort_handle()).inspect(AbortHandle::abort);
+    }
+
+    fn rewarm(&self, scope: &Scope) {
+        for route in self.routes.load().iter().filter(|route| scope.may_touch(&route.rules)) {
+            route.state.rewarm.notify_one();
+        }
+    }
+
+    /// False until each preloaded route has been through its first pass.
+    pub fn is_ready(&self) -> bool {
+        self.routes.load().iter().all(|route| !route.options.preload || route.tally().preload.passes > 0)
+    }
+
+    /// By name.
+    pub fn route_reports(&self) -> Vec<RouteReport> {
+        let totals = self.totals();
+        let reports = self.routes().iter().map(|route| route.report(&totals)).collect_vec();
+        reports.into_iter().sorted_by(|a, b| a.name.cmp(&b.name)).collect()
+    }
+
+    /// `stats reset`
+    pub fn reset_counters(&self) {
+        self.store.reset_counters(None);
+        self.routes.load().iter().for_each(|route| route.tally().counts = RouteReport::default());
+    }
+}

@@ -10,6 +10,7 @@ use tokio::sync::{Mutex, Notify, OwnedMutexGuard};
 pub struct Account {
     held: AtomicUsize,
     share: AtomicUsize,
+    largest_value: AtomicUsize,
     waiting: AtomicUsize,
     freed: Notify,
     line: Mutex<()>,
@@ -36,6 +37,16 @@ impl Account {
     pub(super) fn set_share(&self, bytes: usize) {
         self.share.store(bytes, Relaxed);
         self.freed.notify_waiters();
+    }
+
+    /// How far ordinary use may pass the share: by the value that has the turn, and some slack.
+    #[inline]
+    pub fn overdraft(&self) -> usize {
+        self.largest_value.load(Relaxed) + self.share() / 4
+    }
+
+    pub fn expect_values_of(&self, bytes: usize) {
+        self.largest_value.fetch_max(bytes, Relaxed);
     }
 
     #[inline]

@@ -80,26 +80,32 @@ impl Store {
                 plan.extend(due.map(|shard| Job::Sweep { shard }));
             }
             if plan.is_empty() && !refuses {
-                plan.extend(self.victims().into_iter().map(Job::Evict));
+                plan.extend(self.victims(|_| true).into_iter().map(Job::Evict));
             }
             plan.pop()
         };
         match job {
-            Some(Job::Sweep { shard }) => self.shards[shard].lock().sweep_step(now),
-            Some(Job::Evict(victim)) => {
-                let mut shard = self.shards[victim.shard].lock();
-                if !shard.compact_step(Thrift::FULL, now) {
-                    shard.evict_step(&victim, steps < MERCIFUL_STEPS, now);
-                }
-            }
+            Some(job) => self.run(job, steps < MERCIFUL_STEPS, now),
             None => return self.shards.iter().any(|shard| shard.lock().compact_step(Thrift::DESPERATE, now)),
         }
         true
     }
 
+    fn run(&self, job: Job, merciful: bool, now: Time) {
+        match job {
+            Job::Sweep { shard } => self.shards[shard].lock().sweep_step(now),
+            Job::Evict(victim) => {
+                let mut shard = self.shards[victim.shard].lock();
+                if !shard.compact_step(Thrift::FULL, now) {
+                    shard.evict_step(&victim, merciful, now);
+                }
+            }
+        }
+    }
+
     /// The queues whose turn it is: the oldest, in the tier that is over its share, of the owners
     /// that are over their reserve.
-    fn victims(&self) -> Vec<Victim> {
+    fn victims(&self, eligible: impl Fn(&Victim) -> bool) -> Vec<Victim> {
         let mut queues: Vec<(Victim, usize)> = Vec::new();
         let mut owners: Vec<(RouteId, isize)> = Vec::new();
         for (number, shard) in self.shards.iter().enumerate() {
@@ -127,6 +133,7 @@ impl Store {
             // Reserves and overheads together pass the limit, and the limit wins.
             queues.iter_mut().for_each(|(victim, _)| victim.spare = BLOCK);
         }
+        queues.retain(|(victim, _)| eligible(victim));
         let mut weights = [0; 2];
         queues.iter().for_each(|(victim, weight)| weights[victim.queue.tier as usize] += weight);
         let tier = self.shared.balance.over_its_share(weights);
@@ -159,14 +166,11 @@ impl Store {
                 return self.memory().has_room_for(wanted);
             }
             let owner = self.shards[0].lock().routes.owner(route);
-            let is_newer = |victim: &Victim| victim.oldest.wrapping_sub(stamp) as i32 >= 0;
-            let victims = self.victims();
-            if victims.is_empty()
-                || victims.iter().any(|victim| victim.queue.owner == owner && is_newer(victim))
-            {
-                return false;
+            let is_older = |victim: &Victim| (victim.oldest.wrapping_sub(stamp) as i32) < 0;
+            match self.victims(|victim| victim.queue.owner != owner || is_older(victim)).pop() {
+                Some(victim) => self.run(Job::Evict(victim), true, now),
+                None => return false,
             }
-            self.clean_step(0, now);
         }
         true
     }

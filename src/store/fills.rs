@@ -269,9 +269,13 @@ impl Shard {
         let key = flight.key();
         let current = self.fills.take_if_current(flight);
         let Some(rules) = self.routes.get(flight.route) else { return Some(Landing::Failed) };
-        let prefetched = matches!(flight.purpose, Purpose::Prefetch { .. }) && !flight.is_wanted();
-        let routing =
-            rules.routing(if prefetched { Source::Prefetch } else { Source::Origin }, flight.started);
+        let routing = match flight.purpose {
+            Purpose::Warm => rules.spread_routing(key.hash, flight.started),
+            Purpose::Prefetch { .. } if !flight.is_wanted() => {
+                rules.routing(Source::Prefetch, flight.started)
+            }
+            _ => rules.routing(Source::Origin, flight.started),
+        };
         let (flags, expires, missing_ttl) = (rules.flags, rules.latest_expiry(&routing), rules.missing_ttl);
         let old = if current { self.find(key, now).ok() } else { None };
         if current && !matches!(fetched, Fetched::Failed) {
@@ -350,7 +354,7 @@ impl Shard {
         self.log.record(at).routing().map(|routing| routing.source)
     }
 
-    /// Stores one key of a page that was read under the ticket `watch`, fresh for `ttl` from `since`.
+    /// Stores one key of a page that was read under the ticket `watch`.
     pub(super) fn preload(&mut self, watch: u64, row: &PageRow<'_>, now: Time) -> Preloaded {
         let key = row.key;
         let watch = self.fills.watches.iter().find(|other| other.id == watch);
@@ -361,8 +365,7 @@ impl Shard {
         if changed.contains(&key.hash) || self.fills.is_loading(key) {
             return Preloaded::Skipped;
         }
-        let routing =
-            Routing { fresh_until: row.since.plus(row.ttl), ..rules.routing(Source::Origin, row.since) };
+        let routing = rules.spread_routing(key.hash, row.since);
         let (flags, expires) = (rules.flags, rules.latest_expiry(&routing));
         let mut attributes = Attributes { flags, expires, routing: Some(routing), ..Attributes::default() };
         let old = self.find(key, now).ok();
@@ -389,7 +392,6 @@ pub(super) struct PageRow<'a> {
     pub key: Key<'a>,
     pub value: ValueRef<'a>,
     pub since: Time,
-    pub ttl: Duration,
     pub may_grow: bool,
 }
 

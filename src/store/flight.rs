@@ -99,6 +99,10 @@ impl Flight {
         self.landing().map_or(Poll::Pending, Poll::Ready)
     }
 
+    pub async fn landed(&self) -> &Landing {
+        std::future::poll_fn(|context| self.poll(context.waker())).await
+    }
+
     pub(super) fn land(&self, landing: Landing) {
         let _ = self.landing.set(landing);
         std::mem::take(&mut *self.wakers.lock()).into_iter().for_each(Waker::wake);

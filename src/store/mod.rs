@@ -23,7 +23,6 @@ mod sweep;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
-use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
 
@@ -215,9 +214,10 @@ impl Store {
 
     /// Answers a read whose flight has landed, or has been given up on.
     pub fn finish_read(&self, flight: &Flight, read: &Read, now: Time, reply: impl FnOnce(Outcome<'_>)) {
-        let acts = read.touch.is_some() || read.vivify.is_some() || read.recache_within.is_some();
         match flight.landing() {
-            landing if acts => self.shard(flight.key()).finish_read(flight.key(), read, landing, now, reply),
+            landing if read.changes_item() => {
+                self.shard(flight.key()).finish_read(flight.key(), read, landing, now, reply)
+            }
             Some(Landing::Found(loaded)) => reply(Outcome::Found(&loaded.item())),
             _ => reply(Outcome::NotFound),
         }
@@ -352,20 +352,13 @@ pub struct PageTicket<'a> {
 }
 
 impl PageTicket<'_> {
-    /// Stores one key, fresh for `ttl` from when the ticket was taken. A key that is not cached yet
+    /// Stores one key, as of when the ticket was taken. A key that is not cached yet
     /// is stored only if the cache `may_grow`.
-    pub fn store(
-        &self,
-        key: Key<'_>,
-        value: ValueRef<'_>,
-        ttl: Duration,
-        may_grow: bool,
-        now: Time,
-    ) -> Preloaded {
+    pub fn store(&self, key: Key<'_>, value: ValueRef<'_>, may_grow: bool, now: Time) -> Preloaded {
         self.store.flush_if_due(now);
         self.store.shard(key).preload(
             self.id,
-            &fills::PageRow { key, value, since: self.since, ttl, may_grow },
+            &fills::PageRow { key, value, since: self.since, may_grow },
             now,
         )
     }

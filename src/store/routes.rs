@@ -48,6 +48,13 @@ impl Rules {
         Routing { route: self.id, source, since, fresh_until: since.plus(self.ttl) }
     }
 
+    /// The same for a preloaded key. Its hash takes up to 15% off `ttl`, so that a table that was
+    /// loaded in one second does not expire in one.
+    pub(super) fn spread_routing(&self, hash: u64, since: Time) -> Routing {
+        let ttl = self.ttl.mul_f64(1.0 - 0.15 * f64::from(hash as u16) / f64::from(u16::MAX));
+        Routing { fresh_until: since.plus(ttl), ..self.routing(Source::Origin, since) }
+    }
+
     /// The latest that a value may expire, whatever a client asks.
     #[inline]
     pub(super) fn latest_expiry(&self, routing: &Routing) -> Time {

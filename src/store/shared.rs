@@ -30,8 +30,11 @@ pub struct Shared {
 
 impl Shared {
     pub fn new(options: StoreOptions) -> Shared {
+        let memory = Memory::new(options.memory);
+        memory.clients.expect_values_of(options.max_item);
+        memory.orphans.expect_values_of(options.max_item);
         Shared {
-            memory: Memory::new(options.memory),
+            memory,
             balance: Balance::default(),
             hasher: Default::default(),
             written: Odometer::default(),

@@ -1,0 +1,53 @@
+//! `explain`: why a key hits or misses. It loads nothing, and never shows the value.
+
+use super::Cache;
+use crate::clock::Time;
+use crate::store::Source;
+
+impl Cache {
+    /// Names and values, each value on one line.
+    pub fn explain(&self, key: &[u8]) -> Vec<(&'static str, String)> {
+        let (now, route) = (Time::now(), self.route_for(key));
+        let yes_no = |yes| if yes { "yes" } else { "no" }.to_owned();
+        let seconds = |until: Time| until.seconds_left(now).map_or("-1".into(), |left| left.to_string());
+        let mut facts =
+            vec![("route", route.as_ref().map_or("none".into(), |route| route.options.name.clone()))];
+        if let Some(route) = &route {
+            facts.push(("template", route.options.key.to_string()));
+            facts.push(("backend", route.options.origin.name.clone()));
+            facts.push(("source", route.options.backend.describe(&route.request(key, None))));
+        } else {
+            let routes = self.routes();
+            let near = routes.iter().find(|route| key.starts_with(route.options.key.prefix().as_bytes()));
+            facts.extend(near.map(|route| ("does_not_match", route.options.key.to_string())));
+        }
+        let pending = self.store.inspect(self.store.key(key), false, now, |entry| {
+            facts.push(("cached", yes_no(entry.is_some())));
+            let Some(entry) = entry else { return };
+            facts.push(("bytes", entry.item.value.len().to_string()));
+            facts.push(("ttl", seconds(entry.item.expires)));
+            facts.push(("idle", entry.item.idle_seconds.to_string()));
+            facts.push(("stale", yes_no(entry.item.stale || entry.item.expires <= now)));
+            if let Some((source, since)) = entry.source {
+                facts.push(("age", now.since(since).as_secs().to_string()));
+                let writer = match source {
+                    Source::Client => "client",
+                    Source::Origin => "origin",
+                    Source::Prefetch => "prefetch",
+                    Source::Placeholder => "placeholder",
+                };
+                facts.push(("written_by", writer.into()));
+            }
+        });
+        if let Some(route) = &route {
+            facts.push(("loading", yes_no(pending.loading)));
+            facts.extend(pending.absent_until.map(|until| ("absent_for", seconds(until))));
+            facts.push(("breaker_open", yes_no(route.loader.breaker_is_open())));
+            if let Some((when, error)) = route.tally().errors.peek(key) {
+                facts.push(("last_error", error.message.clone()));
+                facts.push(("last_error_age", now.since(*when).as_secs().to_string()));
+            }
+        }
+        facts.into_iter().map(|(name, value)| (name, value.replace(char::is_control, " "))).collect()
+    }
+}

@@ -1,0 +1,254 @@
+//! Keeping a route warm: reading all of its origin, page by page, again and again.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use futures_util::FutureExt;
+use tokio::sync::mpsc;
+use tokio::time::{sleep, timeout};
+use tracing::{debug, info, warn};
+
+use super::route::RouteState;
+use super::{Cache, PreloadState, Route};
+use crate::clock::Time;
+use crate::memory::Value;
+use crate::origin::{Cursor, Error, Fault, Found, Scan};
+use crate::store::{Errands, Flight, Landing, Preloaded, Purpose, RouteId, Scope, Stamp};
+
+/// A pass starts this far into `ttl` after the last one did, before the first of its keys expire.
+const REPEAT_AT: f64 = 0.6;
+/// A feed purges its routes when it connects, so a first pass waits this long for that.
+const FEED_HEAD_START: Duration = Duration::from_secs(2);
+/// A route that is purged again and again must not be read without pause.
+const LEAST_REST: Duration = Duration::from_millis(200);
+const RETRY_AFTER: Duration = Duration::from_secs(1);
+const REPORT_EVERY: Duration = Duration::from_secs(5);
+/// Loads under way at once, for backends that list keys without their values.
+const LOADS_AT_ONCE: usize = 32;
+
+/// Runs until the route is gone.
+pub async fn keep_warm(cache: Weak<Cache>, id: RouteId, state: Arc<RouteState>) -> Option<()> {
+    // The route is looked up for each page, because a reload may give it a new backend.
+    let current = || {
+        let cache = cache.upgrade()?;
+        let route = cache.route_by_id(id).filter(|route| Arc::ptr_eq(&route.state, &state))?;
+        Some((cache, route))
+    };
+    if current()?.1.options.watch {
+        let _ = timeout(FEED_HEAD_START, state.rewarm.notified()).await;
+    }
+    loop {
+        let (started, mut reported) = (Instant::now(), Instant::now());
+        let mut pass = Pass { stamp: current()?.0.store.stamp(), after: None, keys: 0, bytes: 0 };
+        let ending = loop {
+            let (cache, route) = current()?;
+            let step = pass.page(&cache, &route).await;
+            let progress = if step.is_ok() { PreloadState::Loading } else { PreloadState::Retrying };
+            {
+                let report = &mut route.tally().preload;
+                (report.state, report.keys) = (progress, pass.keys);
+            }
+            match step {
+                Ok(Step::More) if reported.elapsed() > REPORT_EVERY => {
+                    reported = Instant::now();
+                    info!("route {}: preloading, {} keys so far", route.options.name, pass.keys);
+                }
+                Ok(Step::More) => {}
+                Ok(Step::Ended(ending)) => break Some(ending),
+                Err(error) => {
+                    route.warn(
+                        "preload",
+                        format_args!("preload will resume after {} keys: {error}", pass.keys),
+                    );
+                    drop((cache, route));
+                    sleep(RETRY_AFTER).await;
+                }
+            }
+            if state.rewarm.notified().now_or_never().is_some() {
+                break None;
+            }
+        };
+        if let Some(ending) = ending {
+            let next = current()?.1.finish_pass(ending, pass.keys, started);
+            let _ = timeout(next.saturating_sub(started.elapsed()), state.rewarm.notified()).await;
+        }
+        sleep(LEAST_REST.saturating_sub(started.elapsed())).await;
+    }
+}
+
+impl Route {
+    /// Reports a pass, and returns how long after its start the next is due.
+    fn finish_pass(&self, ending: PreloadState, keys: u64, started: Instant) -> Duration {
+        let (name, took) = (&self.options.name, started.elapsed());
+        let passes = {
+            let report = &mut self.tally().preload;
+            (report.state, report.took, report.passes) = (ending, took, report.passes + 1);
+            report.passes
+        };
+        match ending {
+            PreloadState::Full => warn!(
+                "route {name}: preload stopped after {keys} keys, because more would evict its own; \
+                 raise memory (-m), or turn preload off for this route"
+            ),
+            _ if passes == 1 => info!("route {name}: preloaded {keys} keys in {took:.2?}"),
+            _ => debug!("route {name}: preloaded {keys} keys again in {took:.2?}"),
+        }
+        self.options.ttl.mul_f64(REPEAT_AT)
+    }
+
+    /// One page of the origin's keys, within the backend's limits.
+    async fn scan(&self, scan: &Scan, found: &mut Found<'_>) -> Result<Option<Cursor>, Error> {
+        let origin = &self.options.origin;
+        let _slot = self.loader.background_slot().await;
+        let page = timeout(origin.timeout, self.options.backend.scan(scan, &self.room, found)).await;
+        page.unwrap_or_else(|_| {
+            Err(Error::outage(format!("backend {} did not list its keys in time", origin.name)))
+        })
+    }
+}
+
+struct Pass {
+    /// The store's age when it began. Nothing of the route's that is younger may be evicted for it.
+    stamp: Stamp,
+    after: Option<Cursor>,
+    keys: u64,
+    bytes: usize,
+}
+
+enum Step {
+    More,
+    Ended(PreloadState),
+}
+
+impl Pass {
+    /// Loads the next page. After an error, or a purge in the middle, the same page is next again.
+    async fn page(&mut self, cache: &Cache, route: &Route) -> Result<Step, Error> {
+        let store = &cache.store;
+        let ticket = store.page_ticket(route.id, Time::now());
+        let (mut stored, mut verdict, mut may_grow, mut bare_keys) = (0, Preloaded::Stored, true, Vec::new());
+        let (stamp, now) = (self.stamp, Time::now());
+        let mut found = |key: &[u8], value: Option<Value>| {
+            let Some(value) = value else { return bare_keys.push(Box::<[u8]>::from(key)) };
+            may_grow = may_grow && store.has_room_beyond(route.id, stamp, value.tail.len(), now);
+            match ticket.store(store.key(key), value.as_ref(), may_grow, now) {
+                Preloaded::Stored => stored += 1,
+                Preloaded::Skipped => {}
+                stop => verdict = stop,
+            }
+        };
+        let scan = Scan { after: self.after.clone(), with_values: true, ..Scan::default() };
+        let next = route.scan(&scan, &mut found).await?;
+        drop(ticket);
+        if verdict == Preloaded::Void {
+            return Ok(Step::More);
+        }
+        let fits =
+            verdict != Preloaded::Full && self.load_each(cache, route, &bare_keys, &mut stored).await?;
+        self.keys += stored;
+        self.after = next;
+        Ok(match (fits, &self.after) {
+            (false, _) => Step::Ended(PreloadState::Full),
+            (true, None) => Step::Ended(PreloadState::Done),
+            (true, Some(_)) => Step::More,
+        })
+    }
+
+    /// Loads or revalidates keys one by one. Returns whether they all fitted.
+    async fn load_each(
+        &mut self,
+        cache: &Cache,
+        route: &Route,
+        keys: &[Box<[u8]>],
+        stored: &mut u64,
+    ) -> Result<bool, Error> {
+        let store = &cache.store;
+        let mut keys =
+            keys.iter().filter(|key| cache.route_for(key).is_some_and(|owner| owner.id == route.id));
+        let (mut flying, mut fits): (VecDeque<Arc<Flight>>, _) = (VecDeque::new(), true);
+        loop {
+            // Sizes are unknown until they arrive, so start slowly and leave room for the usual.
+            let loaded = self.keys + *stored;
+            let (usual, stamp) = (self.bytes / loaded.max(1) as usize, self.stamp);
+            while fits
+                && flying.len() < LOADS_AT_ONCE.min(loaded as usize + 1)
+                && let Some(key) = keys.next()
+            {
+                let (key, now, mut errands) = (store.key(key), Time::now(), Errands::default());
+                let mut is_cached = false;
+                store.inspect(key, false, now, |entry| is_cached = entry.is_some());
+                let has_room =
+                    |loads: usize| is_cached || store.has_room_beyond(route.id, stamp, usual * loads, now);
+                while !has_room(2 * (flying.len() + 1))
+                    && let Some(flight) = flying.pop_front()
+                {
+                    self.await_load(route, &flight, stored).await?;
+                }
+                fits = has_room(2);
+                if fits {
+                    flying.extend(store.load_ahead(key, Purpose::Warm, now, &mut errands));
+                    cache.run_errands(&mut errands);
+                }
+            }
+            match flying.pop_front() {
+                Some(flight) => self.await_load(route, &flight, stored).await?,
+                None => return Ok(fits),
+            }
+        }
+    }
+
+    async fn await_load(&mut self, route: &Route, flight: &Flight, stored: &mut u64) -> Result<(), Error> {
+        match flight.landed().await {
+            Landing::Found(loaded) => {
+                (*stored, self.bytes) = (*stored + 1, self.bytes + loaded.value.as_ref().len())
+            }
+            // One object that is too large must not stop the rest. An outage repeats the page.
+            Landing::Failed => {
+                let error = route.tally().errors.peek(flight.key().bytes).map(|(_, error)| error.clone());
+                if error.as_ref().is_none_or(|error| error.fault == Fault::Outage) {
+                    return Err(error.unwrap_or_else(|| Error::outage("the origin is down")));
+                }
+            }
+            Landing::Absent => {}
+        }
+        Ok(())
+    }
+}
+
+/// Pages of keys, or the error that ended a listing.
+pub type OriginKeys = mpsc::Receiver<Result<Vec<Box<[u8]>>, Error>>;
+
+impl Cache {
+    /// Lists the keys under `prefix` that the origins could load. Dropping the receiver stops it.
+    pub fn origin_keys(&self, prefix: &[u8]) -> OriginKeys {
+        let (pages, receiver) = mpsc::channel(1);
+        let (cache, mut scan) = (self.shared(), Scan { key_prefix: prefix.into(), ..Scan::default() });
+        self.runtime.spawn(async move {
+            let scope = Scope::Prefix(scan.key_prefix.as_slice().into());
+            for route in cache.routes().iter().filter(|route| scope.may_touch(&route.rules)) {
+                loop {
+                    let mut keys = Vec::new();
+                    let mut found = |key: &[u8], _| {
+                        if key.starts_with(&scan.key_prefix)
+                            && cache.route_for(key).is_some_and(|owner| owner.id == route.id)
+                        {
+                            keys.push(key.into());
+                        }
+                    };
+                    let next = route.scan(&scan, &mut found).await;
+                    let named = |error: Error| Error {
+                        message: format!("route {}: {error}", route.options.name),
+                        ..error
+                    };
+                    let page = next.map(|next| scan.after = next).map(|()| keys).map_err(named);
+                    if page.is_err() | pages.send(page).await.is_err() {
+                        return;
+                    } else if scan.after.is_none() {
+                        break;
+                    }
+                }
+            }
+        });
+        receiver
+    }
+}
