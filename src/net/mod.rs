@@ -1,0 +1,9 @@
+//! Sockets and the registry of connections, shared by the cache port and the HTTP listeners.
+
+mod clients;
+mod listener;
+mod transport;
+
+pub use clients::{Client, ClientReport, Clients, Traffic};
+pub use listener::{Accepted, Acceptor, Endpoint, Listener};
+pub use transport::Transport;

@@ -1,0 +1,37 @@
+//! The streams that clients arrive on.
+
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpStream, UnixStream};
+use tokio_rustls::server::TlsStream;
+
+pub trait Transport: AsyncRead + AsyncWrite + Unpin + Send + 'static {
+    /// Acknowledges what has been read, now that no reply will. A client with Nagle's algorithm
+    /// on, such as pymemcache, would otherwise hold its next command back for 40 ms.
+    fn acknowledge(&self) {}
+
+    /// About how much memory the stream itself holds while it cannot send.
+    fn backlog(&self) -> usize {
+        0
+    }
+}
+
+impl Transport for TcpStream {
+    #[cfg(target_os = "linux")]
+    fn acknowledge(&self) {
+        let _ = socket2::SockRef::from(self).set_tcp_quickack(true);
+    }
+}
+
+impl Transport for UnixStream {}
+
+impl Transport for TlsStream<Box<dyn Transport>> {
+    fn acknowledge(&self) {
+        self.get_ref().0.acknowledge();
+    }
+
+    fn backlog(&self) -> usize {
+        /// rustls's limit on records that wait to be sent.
+        const SEND_BUFFER: usize = 64 << 10;
+        if self.get_ref().1.wants_write() { SEND_BUFFER } else { 0 }
+    }
+}

@@ -1,0 +1,240 @@
+//! Replies that wait for a load, each in its place, with the replies that came after it.
+
+use std::collections::VecDeque;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task;
+use std::time::Instant;
+
+use foldhash::HashMap;
+use tokio::time::Sleep;
+
+use super::session::{Limits, Moment};
+use crate::cache::{Cache, OnError, Route};
+use crate::command::{Command, Outcome, Read};
+use crate::protocol::{Output, Style, reply};
+use crate::store::{Flight, Key, Landing};
+
+/// What one connection's waits may take. It admits 10,000 keys of any length in one `get`, since a
+/// lower limit would turn one batch into several round trips.
+const MAX_BYTES: usize = 8 << 20;
+/// The same while clients are over their share of memory. A page of posters still fits.
+const TIGHT_BYTES: usize = 24 << 10;
+/// A place, and its flight with its entries in the shard and the queue, apart from the key.
+const PLACE_BYTES: usize = size_of::<Place>() + 320;
+
+#[derive(Default)]
+pub struct Waits {
+    /// `None` while there are none, so that an idle connection holds nothing.
+    inner: Option<Box<Inner>>,
+    /// A key of the text `get` that is being parsed has had to wait.
+    get_is_open: bool,
+    /// A key of the text `get` that is being answered has failed.
+    get_failed: bool,
+}
+
+#[derive(Default)]
+struct Inner {
+    places: VecDeque<Place>,
+    /// By hash: how many places wait for each key, and whether any of them will change its item.
+    keys: HashMap<u64, (u32, bool)>,
+    bytes: usize,
+    shared: usize,
+    timer: Option<Pin<Box<Sleep>>>,
+}
+
+struct Place {
+    /// `None` is the ending of a text `get`.
+    load: Option<Load>,
+    after: Output,
+}
+
+struct Load {
+    flight: Arc<Flight>,
+    route: Option<Arc<Route>>,
+    read: Read,
+    style: Style<'static>,
+    flags: Box<[u8]>,
+    deadline: Instant,
+}
+
+impl Place {
+    fn bytes(&self) -> usize {
+        PLACE_BYTES + self.load.as_ref().map_or(0, |load| load.flight.key().bytes.len() + load.flags.len())
+    }
+}
+
+impl Waits {
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.inner.is_none()
+    }
+
+    #[inline]
+    pub fn footprint(&self) -> usize {
+        self.inner.as_ref().map_or(0, |inner| inner.bytes)
+    }
+
+    /// Bytes of values that it keeps alive. Loads that have landed are not known until their turn,
+    /// so each place counts as a little.
+    #[inline]
+    pub fn values_held(&self) -> usize {
+        self.inner.as_ref().map_or(0, |inner| inner.shared + inner.bytes)
+    }
+
+    #[inline]
+    pub fn are_full(&self, limits: Limits) -> bool {
+        self.footprint() >= if limits.tight { TIGHT_BYTES } else { MAX_BYTES }
+    }
+
+    /// Whether `command` has to wait for an earlier read of its key, as it would if the two had been
+    /// sent one at a time. Plain reads can share a load.
+    #[inline]
+    pub fn must_precede(&self, key: Key<'_>, command: &Command<'_>) -> bool {
+        let waiting = self.inner.as_ref().and_then(|inner| inner.keys.get(&key.hash));
+        waiting.is_some_and(|&(_, changes)| {
+            changes || !matches!(command, Command::Read(read) if !read.changes_item())
+        })
+    }
+
+    /// Gives `write` the buffer in which the next reply belongs.
+    #[inline]
+    pub fn reply<T>(&mut self, out: &mut Output, write: impl FnOnce(&mut Output) -> T) -> T {
+        let (out, counts) = match self.inner.as_deref_mut() {
+            None => (out, None),
+            Some(Inner { places, bytes, shared, .. }) => {
+                let after = &mut places.back_mut().expect("empty waits are dropped").after;
+                *bytes -= after.footprint();
+                *shared -= after.shared();
+                (after, Some((bytes, shared)))
+            }
+        };
+        let result = write(out);
+        if let Some((bytes, shared)) = counts {
+            *bytes += out.footprint();
+            *shared += out.shared();
+        }
+        result
+    }
+
+    /// Holds back the `END` of a `get` that has had to wait, since it may yet become an error.
+    /// Returns the style to use, and whether [`Waits::add_end`] is owed.
+    #[inline]
+    pub fn defer_end<'a>(&self, style: &Style<'a>) -> (Style<'a>, bool) {
+        match *style {
+            Style::Value { cas, last: true } if self.get_is_open => (Style::Value { cas, last: false }, true),
+            style => (style, false),
+        }
+    }
+
+    pub fn add_end(&mut self) {
+        self.get_is_open = false;
+        self.push(None);
+    }
+
+    pub fn add(&mut self, cache: &Cache, flight: Arc<Flight>, read: Read, style: &Style<'_>, began: Instant) {
+        let route = cache.route_by_id(flight.route);
+        let deadline = began + route.as_ref().map(|route| route.options.wait).unwrap_or_default();
+        let (waiting, changes) =
+            self.inner.get_or_insert_default().keys.entry(flight.key().hash).or_default();
+        (*waiting, *changes) = (*waiting + 1, *changes || read.changes_item());
+        if let Style::Value { last, .. } = style {
+            self.get_is_open = !last;
+        }
+        self.push(Some(Load {
+            flight,
+            route,
+            read,
+            style: style.with_flags(&[]),
+            flags: style.flags().into(),
+            deadline,
+        }));
+    }
+
+    fn push(&mut self, load: Option<Load>) {
+        let (inner, place) = (self.inner.get_or_insert_default(), Place { load, after: Output::default() });
+        inner.bytes += place.bytes();
+        inner.places.push_back(place);
+    }
+
+    /// Moves replies to `out`, up to the first whose load has neither landed nor run out of time.
+    pub fn resolve(
+        &mut self,
+        cache: &Cache,
+        out: &mut Output,
+        limits: Limits,
+        now: Moment,
+        waker: &mut task::Context<'_>,
+    ) -> bool {
+        let mut resolved = false;
+        while let Some(inner) = self.inner.as_deref_mut()
+            && !limits.are_reached(out)
+            && inner.first_is_ready(now, waker)
+            && let Some(place) = inner.places.pop_front()
+        {
+            resolved = true;
+            inner.bytes -= place.bytes() + place.after.footprint();
+            inner.shared -= place.after.shared();
+            let ends_get = match &place.load {
+                None => true,
+                Some(load) => {
+                    let hash = load.flight.key().hash;
+                    if inner
+                        .keys
+                        .get_mut(&hash)
+                        .is_some_and(|(waiting, _)| std::mem::replace(waiting, *waiting - 1) == 1)
+                    {
+                        inner.keys.remove(&hash);
+                    }
+                    self.get_failed |= load.answer(cache, out, now);
+                    matches!(load.style, Style::Value { last: true, .. })
+                }
+            };
+            if ends_get {
+                reply::end_of_get(out, std::mem::take(&mut self.get_failed));
+            }
+            out.append(place.after);
+            self.inner.take_if(|inner| inner.places.is_empty());
+        }
+        resolved
+    }
+}
+
+impl Inner {
+    fn first_is_ready(&mut self, now: Moment, waker: &mut task::Context<'_>) -> bool {
+        let Some(load) = self.places.front().and_then(|place| place.load.as_ref()) else { return true };
+        if load.flight.poll(waker.waker()).is_ready() || load.deadline <= now.instant {
+            return true;
+        }
+        let deadline = load.deadline.into();
+        let timer = self.timer.get_or_insert_with(|| Box::pin(tokio::time::sleep_until(deadline)));
+        if timer.deadline() != deadline {
+            timer.as_mut().reset(deadline);
+        }
+        timer.as_mut().poll(waker).is_ready()
+    }
+}
+
+impl Load {
+    /// Returns whether this failed a text `get`, whose ending then says so.
+    fn answer(&self, cache: &Cache, out: &mut Output, now: Moment) -> bool {
+        let (key, landing) = (self.flight.key().bytes, self.flight.landing());
+        let style = match self.style.with_flags(&self.flags) {
+            Style::Value { cas, .. } => Style::Value { cas, last: false },
+            style => style,
+        };
+        if let Some(route) = &self.route {
+            if landing.is_none() {
+                route.note_late();
+            }
+            if route.options.on_error == OnError::Error && matches!(landing, None | Some(Landing::Failed)) {
+                reply::outcome(out, &style, key, Outcome::OriginFailed, now.time);
+                return matches!(style, Style::Value { .. });
+            }
+        }
+        cache.store().finish_read(&self.flight, &self.read, now.time, |outcome| {
+            reply::outcome(out, &style, key, outcome, now.time)
+        });
+        false
+    }
+}
