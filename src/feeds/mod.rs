@@ -1,5 +1,7 @@
 //! Following an origin's changes, for routes with `watch`. A feed only ever drops entries.
 
+pub mod binlog;
+
 use tokio::task::JoinHandle;
 
 /// A running feed. Dropping it stops the feed.
