@@ -9,5 +9,9 @@ pub mod clock;
 pub mod command;
 #[path = "../../src/memory/mod.rs"]
 pub mod memory;
+#[path = "../../src/protocol/mod.rs"]
+pub mod protocol;
+#[path = "../../src/store/mod.rs"]
+pub mod store;
 #[path = "../../src/template.rs"]
 pub mod template;

@@ -1,0 +1,130 @@
+//! What the three protocol targets check: input means the same however it is split, each request
+//! is within the limits that the store relies on, and each reply is framed.
+
+use bytes::Buf;
+use larder::clock::Time;
+use larder::command::{Cas, Command, Item, MAX_KEY, Outcome, item_size};
+use larder::memory::ValueRef;
+use larder::protocol::{Dialect, MAX_LINE, Output, Parsed, Parser, Refusal, Request, Style, binary, reply};
+
+const MAX_ITEM: usize = 20_000;
+/// The first few of this byte each stand for a page of them, so that short inputs reach large values.
+const WIDE: u8 = b'~';
+const WIDE_LEN: usize = 4096;
+const MOST_WIDE: usize = 12;
+
+/// The first byte chooses how the rest is split.
+pub fn check(dialect: Dialect, prefix: &[u8], input: &[u8]) {
+    let Some((&splitting, input)) = input.split_first() else { return };
+    let mut stream = prefix.to_vec();
+    for (n, part) in input.splitn(MOST_WIDE + 1, |&byte| byte == WIDE).enumerate() {
+        stream.resize(stream.len() + if n > 0 { WIDE_LEN } else { 0 }, WIDE);
+        stream.extend_from_slice(part);
+    }
+    let longest = [1, 4, 40, 5000][usize::from(splitting % 4)].max(stream.len() / 500);
+
+    let both = || {
+        let mut random = fastrand::Rng::with_seed(splitting.into());
+        let (mut whole, _) = read(dialect, &stream, || usize::MAX);
+        let (split, cut_short) = read(dialect, &stream, || random.usize(1..=longest));
+        if cut_short {
+            whole.truncate(split.len());
+        }
+        (whole, split)
+    };
+    let (whole, split) = both();
+    if whole != split {
+        // An absolute expiry is read against the wall clock, which may have ticked between the two.
+        let (whole, split) = both();
+        assert_eq!(whole, split);
+    }
+}
+
+/// Feeds a parser as a connection does. Returns its requests, and whether it gave up on an
+/// unfinished line: as in memcached, that alone depends on how the bytes arrive.
+fn read(dialect: Dialect, mut stream: &[u8], mut piece: impl FnMut() -> usize) -> (Vec<String>, bool) {
+    let mut parser = Parser::new(Some(dialect), MAX_ITEM);
+    let (mut requests, mut input, mut upload) = (Vec::new(), Vec::new(), None::<Vec<u8>>);
+    loop {
+        let used = match parser.parse(&input, upload.as_deref().map(ValueRef::from)) {
+            Parsed::Request(request, used) => {
+                let unfinished =
+                    dialect == Dialect::Text && input.len() > MAX_LINE && !input.contains(&b'\n');
+                if unfinished && matches!(request, Request::Refused { refusal: Refusal::HANG_UP, .. }) {
+                    return (requests, true);
+                }
+                requests.push(describe(dialect, &request));
+                if matches!(request, Request::Refused { refusal: Refusal { close: true, .. }, .. }) {
+                    return (requests, false);
+                }
+                used
+            }
+            Parsed::Skipped(used) => used,
+            Parsed::Incomplete if stream.is_empty() => return (requests, false),
+            Parsed::Incomplete => {
+                input.extend_from_slice(stream.split_off(..piece().min(stream.len())).unwrap());
+                continue;
+            }
+            Parsed::Upload { header, len } => {
+                assert!(upload.is_none() && len <= MAX_ITEM);
+                let mut value = input.split_off(header);
+                let Some(rest) = stream.split_off(..len - value.len()) else { return (requests, false) };
+                value.extend_from_slice(rest);
+                upload = Some(value);
+                continue;
+            }
+        };
+        assert!(used > 0, "the connection would spin");
+        input.drain(..used);
+        upload = None;
+    }
+}
+
+/// All that a request means, with the replies that it could get.
+fn describe(dialect: Dialect, request: &Request<'_>) -> String {
+    let mut description = format!("{request:?}");
+    let mut add_reply = |style: &Style<'_>, write: &dyn Fn(&mut Output)| {
+        let mut out = Output::default();
+        write(&mut out);
+        let bytes = out.copy_to_bytes(out.remaining());
+        assert!(bytes.is_empty() || !matches!(style, Style::Text { noreply: true }));
+        assert!(is_framed(dialect, &bytes), "{bytes:?} in reply to {request:?}");
+        description.push_str(&String::from_utf8_lossy(&bytes));
+    };
+    match request {
+        Request::Keyed { key, command, style } => {
+            assert!((1..=MAX_KEY).contains(&key.len()), "{request:?}");
+            let item = Item { value: b"value".as_slice().into(), cas: Cas(3), ..Item::default() };
+            let success = match command {
+                Command::Read(_) | Command::Touch { .. } => Outcome::Found(&item),
+                Command::Write(write) => Outcome::Stored { cas: item.cas, len: write.value.len() },
+                Command::Delete(_) => Outcome::Deleted,
+                Command::Count(_) => Outcome::Counted { value: 7, cas: item.cas, expires: Time::NEVER },
+                Command::TooLarge { .. } => Outcome::TooLarge,
+            };
+            for outcome in [success, Outcome::NotFound, Outcome::Exists, Outcome::OutOfMemory] {
+                add_reply(style, &|out| reply::outcome(out, style, key, outcome, Time(0)));
+            }
+            if let Command::Write(write) = command {
+                assert!(item_size(key.len(), write.value.len(), write.flags) <= MAX_ITEM);
+                description += &xxhash_rust::xxh3::xxh3_64(write.value.tail).to_string();
+            }
+        }
+        Request::Control { style, .. } => add_reply(style, &|out| reply::done(out, style, "OK", "body")),
+        Request::Refused { refusal, style } => add_reply(style, &|out| reply::refusal(out, style, *refusal)),
+    }
+    description
+}
+
+/// Whether a client could find where these replies end.
+fn is_framed(dialect: Dialect, mut replies: &[u8]) -> bool {
+    if dialect == Dialect::Text {
+        return replies.split_inclusive(|&byte| byte == b'\n').all(|line| line.ends_with(b"\r\n"));
+    }
+    while let [binary::RESPONSE, _, _, _, _, _, _, _, a, b, c, d, ..] = *replies {
+        if replies.split_off(..binary::HEADER + u32::from_be_bytes([a, b, c, d]) as usize).is_none() {
+            return false;
+        }
+    }
+    replies.is_empty()
+}
