@@ -1,6 +1,7 @@
 //! Larder: a drop-in memcached replacement that fills itself from S3 and MySQL.
 
 pub mod cache;
+pub mod cli;
 pub mod clock;
 pub mod command;
 pub mod config;

@@ -1,0 +1,129 @@
+//! `larder check`: everything that start-up would validate, and a real request to each origin.
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Args;
+use futures_util::future::join_all;
+use serde::Serialize;
+
+use super::serve::{Flags, Plan};
+use super::variable;
+use crate::config::{Config, Route};
+use crate::origin::Finding;
+
+#[derive(Args)]
+pub struct Arguments {
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    flags: Flags,
+}
+
+#[derive(Default, Serialize)]
+struct Report {
+    ok: bool,
+    #[serde(flatten)]
+    findings: Findings,
+    routes: Vec<RouteReport>,
+}
+
+#[derive(Serialize)]
+struct RouteReport {
+    route: String,
+    key: String,
+    origin: String,
+    #[serde(flatten)]
+    findings: Findings,
+}
+
+#[derive(Default, Serialize)]
+struct Findings {
+    errors: Vec<String>,
+    warnings: Vec<String>,
+}
+
+impl Findings {
+    fn print(&self, indent: &str, out: &mut impl Write) -> io::Result<()> {
+        self.errors.iter().try_for_each(|error| writeln!(out, "{indent}error: {error}"))?;
+        self.warnings.iter().try_for_each(|warning| writeln!(out, "{indent}warning: {warning}"))
+    }
+}
+
+pub fn run(Arguments { json, flags }: Arguments) -> Result<ExitCode> {
+    let report = match examine(flags) {
+        Ok(report) => report,
+        Err(error) if json => Report {
+            findings: Findings { errors: vec![format!("{error:#}")], ..Findings::default() },
+            ..Report::default()
+        },
+        Err(error) => return Err(error),
+    };
+    let mut out = io::stdout().lock();
+    if json {
+        writeln!(out, "{}", serde_json::to_string(&report)?)?;
+    } else {
+        print(&report, &mut out)?;
+    }
+    Ok(ExitCode::from(u8::from(!report.ok)))
+}
+
+fn examine(mut flags: Flags) -> Result<Report> {
+    // `larder check FILE` can mean nothing else.
+    flags.config = flags.config.or(flags.stray.pop().map(Into::into));
+    let plan = Plan::new(&flags, &variable)?;
+    plan.security.load()?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let routes =
+        runtime.block_on(join_all(plan.config.routes.iter().map(|route| try_route(&plan.config, route))));
+    // A look-up of a name that hangs is not waited for.
+    runtime.shutdown_background();
+
+    let mut warnings = plan.config.warnings;
+    if plan.file.is_none() {
+        warnings.push("no file was checked; name one with --config or LARDER_CONFIG".into());
+    }
+    let ok = routes.iter().all(|route| route.findings.errors.is_empty());
+    Ok(Report { ok, findings: Findings { errors: Vec::new(), warnings }, routes })
+}
+
+async fn try_route(config: &Config, route: &Route) -> RouteReport {
+    let (options, backend) = (&route.options, config.backend_of(route));
+    let trial = async {
+        let mut found = options.backend.check().await;
+        if options.watch && !found.iter().any(|finding| matches!(finding, Finding::Error(_))) {
+            found.extend(super::feeds::check(backend, route).await);
+        }
+        found
+    };
+    let found = tokio::time::timeout(options.origin.timeout, trial).await.unwrap_or_else(|_| {
+        let waited = humantime::format_duration(options.origin.timeout);
+        vec![Finding::Error(format!("no answer within {waited}; check the address and the network"))]
+    });
+    let mut findings = Findings::default();
+    for finding in found {
+        match finding {
+            Finding::Error(error) => findings.errors.push(error),
+            Finding::Warning(warning) => findings.warnings.push(warning),
+        }
+    }
+    RouteReport {
+        route: options.name.clone(),
+        key: options.key.to_string(),
+        origin: backend.location(),
+        findings,
+    }
+}
+
+fn print(report: &Report, out: &mut impl Write) -> io::Result<()> {
+    report.findings.print("", out)?;
+    for RouteReport { route, key, origin, findings } in &report.routes {
+        let verdict = if findings.errors.is_empty() { "ok" } else { "FAILED" };
+        writeln!(out, "{verdict:6}  route {route}: {key} from {origin}")?;
+        findings.print("        ", out)?;
+    }
+    let working = report.routes.iter().filter(|route| route.findings.errors.is_empty()).count();
+    writeln!(out, "{working} of {} routes work", report.routes.len())
+}
