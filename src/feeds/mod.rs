@@ -1,6 +1,7 @@
 //! Following an origin's changes, for routes with `watch`. A feed only ever drops entries.
 
 pub mod binlog;
+pub mod s3;
 
 use tokio::task::JoinHandle;
 
