@@ -6,6 +6,7 @@ pub mod clock;
 pub mod command;
 pub mod config;
 pub mod feeds;
+pub mod http;
 pub mod memory;
 pub mod net;
 pub mod origin;

@@ -112,6 +112,31 @@ pub fn threads(text: &str) -> Result<usize> {
     values::number(1..=MOST_THREADS)(text)
 }
 
+/// `*`, or an origin in the spelling that browsers send.
 pub fn web_origin(text: &str) -> Result<String> {
-    Ok(text.trim().into())
+    let spelled = |url: url::Url| {
+        // Not `Url::origin`, which has none for the schemes of phone apps, such as capacitor://localhost.
+        let host = url.host_str().filter(|host| !host.contains('*') && matches!(url.path(), "" | "/"))?;
+        let port = url.port().map(|port| format!(":{port}")).unwrap_or_default();
+        Some(format!("{}://{host}{port}", url.scheme()))
+    };
+    let origin = if text.trim() == "*" { Some("*".into()) } else { text.parse().ok().and_then(spelled) };
+    origin.ok_or("write an origin with no path, such as \"https://movies.example\", or \"*\" for all".into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn origins_are_spelled_as_browsers_send_them() {
+        assert_eq!(web_origin(" HTTPS://Movies.example:443/").unwrap(), "https://movies.example");
+        for origin in ["*", "http://localhost:8000", "capacitor://localhost"] {
+            assert_eq!(web_origin(origin).unwrap(), origin);
+        }
+        for origin in ["movies.example", "localhost:8000", "https://movies.example/app", "https://*.example"]
+        {
+            assert!(web_origin(origin).is_err(), "{origin}");
+        }
+    }
 }
