@@ -1,0 +1,85 @@
+"""`larder check`: the file, then each route against a real origin."""
+
+import json
+
+import pytest
+
+from harness import ROOT, Fault, run_larder
+
+
+@pytest.fixture
+def check(tmp_path):
+    def run(config, *more):
+        (tmp_path / "larder.toml").write_text(config)
+        return run_larder("check", "--config", tmp_path / "larder.toml", *more)
+
+    return run
+
+
+def route(name, **keys):
+    keys = {"key": name + ":{id:int}", "backend": "db", "ttl": "1m", **keys}
+    return f"[route.{name}]\n" + "".join(f"{key} = {json.dumps(value)}\n" for key, value in keys.items())
+
+
+def test_the_demo_passes():
+    result = run_larder("check", ROOT / "config/demo.toml")
+    assert result.returncode == 0 and "2 of 2 routes work" in result.stdout
+
+
+def test_a_mistake_in_the_file_is_located(check):
+    result = check('memory = "1GiB"\nevicton = "lru"\n')
+    assert (
+        result.returncode == 1
+        and "larder.toml:2: evicton: unknown key; did you mean `eviction`?" in result.stderr
+    )
+    report = json.loads(check("memory = 5", "--json").stdout)
+    assert not report["ok"] and "larder.toml:1" in report["errors"][0]
+
+
+def test_the_servers_flags_count(check):
+    config = '[backend.db]\ntype = "directory"\npath = "."\n' + route("r", reserve="100MiB")
+    assert check(config).returncode == 1
+    assert check(config, "-m", 128).returncode == 0
+    assert "cannot read" in check(config, "-m", 128, "-Y", "/nonexistent").stderr
+
+
+def test_each_route_is_tried_and_told_its_fix(check, database):
+    database.execute("CREATE TABLE users (id INT PRIMARY KEY, age INT, password TEXT)")
+    config = database.backend() + route("good", table="users", select="password", watch=True)
+    config += route("column", table="users", select="pasword")
+    config += route("query", query="SELECT password FROM nowhere WHERE id = :id")
+    config += route("slow", key="age:{age:int}", table="users", select="password")
+    result = check(config, "--json")
+    routes = {found["route"]: found for found in json.loads(result.stdout)["routes"]}
+
+    assert result.returncode == 1 and routes["good"]["errors"] == []
+    assert "pasword" in routes["column"]["errors"][0]
+    assert "nowhere" in routes["query"]["errors"][0]
+    assert routes["slow"]["errors"] == [] and "index" in " ".join(routes["slow"]["warnings"]).lower()
+    assert "2 of 4 routes work" in check(config).stdout
+    assert f":{database.server.PASSWORD}@" not in result.stdout
+
+
+def test_a_watch_without_binlog_privileges_fails(check, database):
+    database.execute("CREATE TABLE users (id INT PRIMARY KEY, password TEXT)")
+    database.execute(f"CREATE USER '{database.name}'@'%' IDENTIFIED BY 'secret'")
+    database.execute(f"GRANT SELECT ON users TO '{database.name}'@'%'")
+    url = f"mysql://{database.name}:secret@{database.server.hostport}/{database.name}"
+    config = f'[backend.db]\ntype = "mysql"\nurl = "{url}"\n' + route(
+        "users", table="users", select="password"
+    )
+    assert check(config).returncode == 0
+    result = check(config + "watch = true")
+    assert result.returncode == 1 and "GRANT REPLICATION" in result.stdout
+
+
+def test_a_missing_bucket_and_a_silent_origin_fail(check, bucket, start_proxy):
+    posters = route("posters", backend="media")
+    assert check(bucket.backend() + posters).returncode == 0
+    missing = check(bucket.backend().replace(bucket.name, "no-such-bucket") + posters)
+    assert missing.returncode == 1 and "NoSuchBucket" in missing.stdout
+
+    proxy = start_proxy(bucket.server.port)
+    proxy.fail(Fault.HANG)
+    silent = check(bucket.backend(port=proxy.port) + 'timeout = "300ms"\n' + posters)
+    assert silent.returncode == 1 and "no answer within 300ms" in silent.stdout

@@ -1,0 +1,118 @@
+"""SIGHUP: routes, backends, feeds, passwords and certificates change, and the cache stays."""
+
+import shutil
+import ssl
+
+import pytest
+
+from harness import Certificates, eventually
+
+
+def files(path, *routes):
+    text = f'[backend.files]\ntype = "directory"\npath = "{path}"\n'
+    for name, ttl in routes:
+        text += f'[route.{name}]\nkey = "{name}:{{k}}"\nobject = "{{k}}"\nbackend = "files"\n'
+        text += f'ttl = "{ttl}"\nwait = "20s"\n'
+    return text
+
+
+def reload(larder, config=None, outcome="reloaded"):
+    before = larder.log.count(outcome)
+    larder.reload(config)
+    larder.wait_for_log(outcome, before + 1)
+
+
+def test_only_changed_routes_lose_their_entries(start_larder, tmp_path):
+    (tmp_path / "x").write_text("old")
+    larder = start_larder(config=files(tmp_path, ("kept", "1h"), ("changed", "1h"), ("removed", "1h")))
+    wire = larder.connect()
+    wire.set("plain", "mine")
+    keys = ["plain", "kept:x", "changed:x", "removed:x", "added:x"]
+    assert [wire.get(key) for key in keys] == [b"mine", b"old", b"old", b"old", None]
+
+    (tmp_path / "x").write_text("new")
+    reload(larder, files(tmp_path, ("added", "1h"), ("changed", "2h"), ("kept", "60m")))
+    assert [wire.get(key) for key in keys] == [b"mine", b"old", b"new", None, b"new"]
+
+
+def test_a_backend_that_moves_takes_its_routes_along(start_larder, tmp_path):
+    for name in ("a", "b"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "x").write_text(name)
+    larder = start_larder(config=files(tmp_path / "a", ("r", "1h")))
+    assert larder.connect().get("r:x") == b"a"
+    reload(larder, files(tmp_path / "b", ("r", "1h")))
+    assert larder.connect().get("r:x") == b"b"
+
+
+def test_a_bad_file_is_refused_and_the_old_one_stays(start_larder, tmp_path):
+    (tmp_path / "x").write_text("value")
+    larder = start_larder(config=files(tmp_path, ("r", "1h")))
+    larder.wait_for_log("listening on")
+    reload(larder, files(tmp_path, ("other", "soon")), outcome="reload refused")
+    assert "larder.toml:8: route.other.ttl" in larder.log
+    larder.config_path.unlink()
+    reload(larder, outcome="reload refused")
+    assert larder.connect().get("r:x") == b"value"
+
+
+def test_server_settings_wait_for_a_restart(start_larder, tmp_path):
+    larder = start_larder(config='memory = "8MiB"')
+    larder.wait_for_log("listening on")
+    reload(larder, 'memory = "1GiB"')
+    assert "restart" in larder.log and larder.stat("limit_maxbytes") == 8 << 20
+    greedy = 'memory = "1GiB"\n' + files(tmp_path, ("r", "1h")) + 'reserve = "100MiB"'
+    reload(larder, greedy, outcome="reload refused")
+
+
+def test_a_watched_route_keeps_its_entries_and_its_feed(start_larder, database):
+    database.execute("CREATE TABLE users (id INT PRIMARY KEY, password VARCHAR(20))")
+    database.insert("users", [(1, "one"), (2, "two")])
+    route = '[route.users]\nkey = "user:{id:int}"\nbackend = "db"\ntable = "users"\nselect = "password"\n'
+    config = database.backend() + route + 'ttl = "1h"\nwait = "20s"\n'
+    larder = start_larder(config=config)
+    wire = larder.connect()
+    assert wire.get("user:1") == b"one"
+
+    reload(larder, config + "watch = true")
+    eventually(lambda: larder.route_stats("users")["feed_state"] == "live")
+    assert wire.get_many("user:1", "user:2") == {b"user:1": b"one", b"user:2": b"two"}
+    reload(larder)
+    database.execute("UPDATE users SET password = 'changed' WHERE id = 1")
+    eventually(lambda: wire.get("user:1") == b"changed")
+    assert wire.fields("explain user:2")["cached"] == "yes"
+
+
+def test_passwords_change_and_a_bad_file_changes_nothing(start_larder, tmp_path):
+    users = tmp_path / "users"
+    users.write_text("ann:first\n")
+    larder = start_larder("-Y", users)
+
+    def accepted(password):
+        return larder.connect().set("login", f"ann {password}") == b"STORED"
+
+    assert accepted("first")
+    users.write_text("ann:second\n")
+    reload(larder)
+    assert accepted("second") and not accepted("first")
+    users.write_text("third\n")
+    reload(larder, outcome="reload refused")
+    assert accepted("second")
+    assert not any(password in larder.log for password in ("first", "second", "third"))
+
+
+def test_a_new_certificate_is_served_and_connections_stay(start_larder, tmp_path):
+    old, new = Certificates(tmp_path / "old"), Certificates(tmp_path / "new")
+    larder = start_larder(*old.flags)
+    wire = larder.connect(old.context())
+    assert wire.set("k", "v") == b"STORED"
+
+    shutil.copy(new.server_cert, old.server_cert)
+    reload(larder, outcome="reload refused")
+    assert larder.connect(old.context()).get("k") == b"v"
+
+    shutil.copy(new.server_key, old.server_key)
+    reload(larder)
+    assert larder.connect(new.context()).get("k") == wire.get("k") == b"v"
+    with pytest.raises(ssl.SSLCertVerificationError):
+        larder.connect(old.context())
