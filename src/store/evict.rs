@@ -6,7 +6,7 @@
 
 use super::Store;
 use super::log::{Location, QueueId};
-use super::policy::{Candidate, Policy, Tier};
+use super::policy::{Candidate, Policy, Standing, Tier};
 use super::record::Mark;
 use super::routes::RouteId;
 use super::shard::Shard;
@@ -187,7 +187,8 @@ impl Shard {
             return;
         }
         let (policy, mean_weight, tier) = (self.policy(), self.mean_weight(), victim.queue.tier);
-        if policy.uses_ghosts() {
+        if policy.counts_reads() {
+            self.allowance.fit(self.weight());
             self.ghosts.fit(self.index.len(), self.weight());
         }
         let clocks = self.shared.balance.clocks();
@@ -204,13 +205,14 @@ impl Shard {
                 let record = shard.log.record(at);
                 let weight = shard.log.weight(record);
                 let candidate = Candidate {
-                    standing: super::policy::Standing { tier, hits: record.hits() },
+                    standing: Standing { tier, hits: record.hits() },
                     rewritten: record.is(Mark::Rewritten),
+                    fetched: record.fetched(),
                     weight,
                     mean_weight,
                     dice: (hash as u32 ^ stamp).wrapping_mul(0x9e37_79b1).to_be_bytes()[0],
                 };
-                match policy.reprieve(&candidate).filter(|_| merciful) {
+                match policy.reprieve(&candidate, &mut shard.allowance).filter(|_| merciful) {
                     Some(standing) => {
                         let size = record.size();
                         let queue = shard.log.queue(QueueId { tier: standing.tier, ..victim.queue });
@@ -227,7 +229,12 @@ impl Shard {
                         } += 1;
                     }
                     None => {
-                        shard.ghosts.add(hash, tier, candidate.standing.hits, clocks);
+                        shard.ghosts.add(
+                            hash,
+                            tier,
+                            candidate.fetched || candidate.standing.hits > 0,
+                            clocks,
+                        );
                         shard.evict(hash, at);
                         evicted += weight;
                     }

@@ -1,7 +1,8 @@
 //! What a shard remembers of the keys that it evicted: four bytes each, with no key.
+//! It also remembers the last few misses, to tell a write that fills one from any other.
 //!
 //! ```text
-//! fingerprint 16 | hits 3 | tier 1 | when 12
+//! fingerprint 16 | ever wanted 1 | tier 1 | when 14
 //! ```
 
 use std::sync::Arc;
@@ -11,7 +12,9 @@ use super::shared::Stamp;
 use crate::memory::{Account, Charge, prefetch};
 
 const WAYS: usize = 4;
-const WHEN: u32 = (1 << 12) - 1;
+const WHEN: u32 = (1 << 14) - 1;
+/// Misses that may be waiting for their write.
+const MISSES: usize = 2048;
 /// Ghosts for each item, where items are large enough to pay for them.
 const GHOSTS_PER_ITEM: usize = 4;
 /// They take at most one part in this many of a shard's bytes.
@@ -21,12 +24,12 @@ const WEIGHT_PER_GHOST_BYTE: usize = 80;
 pub struct Ghost(u32);
 
 impl Ghost {
-    pub fn hits(self) -> u8 {
-        (self.0 >> 13 & 7) as u8
+    pub fn was_never_wanted(self) -> bool {
+        self.0 >> 15 & 1 == 0
     }
 
     pub fn tier(self) -> Tier {
-        if self.0 >> 12 & 1 == 0 { Tier::Probation } else { Tier::Main }
+        if self.0 >> 14 & 1 == 0 { Tier::Probation } else { Tier::Main }
     }
 
     /// Stamps since the eviction, by the clock of its tier.
@@ -36,7 +39,12 @@ impl Ghost {
     }
 }
 
+/// A recent miss, with the key's ghost if it had one.
+pub struct Wanted(pub Option<Ghost>);
+
 pub struct Ghosts {
+    /// A fingerprint and a ghost each. Empty until the first miss.
+    misses: Vec<[u32; 2]>,
     sets: Vec<[u32; WAYS]>,
     charge: Charge,
 }
@@ -49,7 +57,7 @@ fn fingerprint(hash: u64) -> u32 {
 
 impl Ghosts {
     pub fn new(account: &Arc<Account>) -> Ghosts {
-        Ghosts { sets: Vec::new(), charge: account.charge(0) }
+        Ghosts { misses: Vec::new(), sets: Vec::new(), charge: account.charge(0) }
     }
 
     /// Follows the shard's contents. A resize forgets everything, so it waits for a large change.
@@ -75,7 +83,7 @@ impl Ghosts {
     }
 
     #[inline]
-    pub fn add(&mut self, hash: u64, tier: Tier, hits: u8, clocks: [Stamp; 2]) {
+    pub fn add(&mut self, hash: u64, tier: Tier, ever_wanted: bool, clocks: [Stamp; 2]) {
         let set = self.set_of(hash);
         if let Some(set) = self.sets.get_mut(set) {
             // Newest first, so the oldest falls off the end unless there is a gap before it.
@@ -84,23 +92,34 @@ impl Ghosts {
                 set[way] = if way <= gap { set[way - 1] } else { set[way] };
             }
             let when = clocks[tier as usize] & WHEN;
-            set[0] = fingerprint(hash) << 16 | u32::from(hits) << 13 | (tier as u32) << 12 | when;
+            set[0] = fingerprint(hash) << 16 | u32::from(ever_wanted) << 15 | (tier as u32) << 14 | when;
         }
     }
 
+    /// Notes a miss. Returns the key's ghost, the first time only.
     #[inline]
-    fn entry(&mut self, hash: u64) -> Option<&mut u32> {
+    pub fn miss(&mut self, hash: u64) -> Option<Ghost> {
         let set = self.set_of(hash);
-        self.sets.get_mut(set)?.iter_mut().find(|entry| **entry >> 16 == fingerprint(hash))
+        let entry = self
+            .sets
+            .get_mut(set)
+            .and_then(|set| set.iter_mut().find(|entry| **entry >> 16 == fingerprint(hash)));
+        let ghost = entry.map(std::mem::take);
+        if self.misses.is_empty() {
+            self.misses = vec![[0; 2]; MISSES];
+        }
+        let miss = &mut self.misses[hash as usize % MISSES];
+        if miss[0] != fingerprint(hash) || ghost.is_some() {
+            *miss = [fingerprint(hash), ghost.unwrap_or(0)];
+        }
+        ghost.map(Ghost)
     }
 
+    /// Takes the recent miss that a write of this key fills, if there is one.
     #[inline]
-    pub fn get(&mut self, hash: u64) -> Option<Ghost> {
-        self.entry(hash).map(|entry| Ghost(*entry))
-    }
-
-    #[inline]
-    pub fn take(&mut self, hash: u64) -> Option<Ghost> {
-        self.entry(hash).map(|entry| Ghost(std::mem::take(entry)))
+    pub fn wanted(&mut self, hash: u64) -> Option<Wanted> {
+        let miss = self.misses.get_mut(hash as usize % MISSES).filter(|miss| miss[0] == fingerprint(hash))?;
+        let [_, ghost] = std::mem::take(miss);
+        Some(Wanted((ghost != 0).then_some(Ghost(ghost))))
     }
 }

@@ -1,8 +1,12 @@
 //! Eviction policies: where a new record enters, and what happens to one at the eviction cursor.
+//!
+//! `lru` has two tiers. A record leaves probation for the main tier by being wanted twice, and the
+//! miss that caused it to be written counts as once. So neither a scan nor a stream of keys that
+//! are written and then read once can displace anything, and the latter has all free memory.
 
 use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 
-use super::ghost::Ghost;
+use super::ghost::{Ghost, Wanted};
 use super::record::MAX_HITS;
 use super::shared::{Odometer, STAMPS_PER_TURNOVER, Stamp};
 
@@ -39,10 +43,45 @@ pub struct Standing {
 pub struct Candidate {
     pub standing: Standing,
     pub rewritten: bool,
+    /// Whether it has been read since it was written.
+    pub fetched: bool,
     pub weight: usize,
     pub mean_weight: usize,
     /// Uniform bits, for rounding without bias.
     pub dice: u8,
+}
+
+impl Candidate {
+    /// The hits that another turn costs, given how that grows with relative size.
+    #[inline]
+    fn rent(&self, growth: impl Fn(f32) -> f32) -> u8 {
+        const LEAST: f32 = 0.1;
+        let rent = growth(self.weight as f32 / self.mean_weight.max(1) as f32).max(LEAST);
+        (rent + f32::from(self.dice) / 256.0) as u8
+    }
+}
+
+/// Bytes that a shard may spend on a second turn in probation for records that were read only once.
+/// They outlive unread ones that way, but cannot shorten the first turn of newer ones by much.
+#[derive(Default)]
+pub struct Allowance {
+    spent: usize,
+    most: usize,
+}
+
+impl Allowance {
+    /// It holds a fifth of a shard, and regains a quarter of what passes the cursor.
+    pub fn fit(&mut self, shard_weight: usize) {
+        self.most = shard_weight / 5;
+    }
+
+    #[inline]
+    fn grants(&mut self, candidate: &Candidate) -> bool {
+        self.spent = self.spent.saturating_sub(candidate.weight / 4);
+        let granted = candidate.fetched && candidate.standing.hits > 0 && self.spent <= self.most;
+        self.spent += if granted { candidate.weight } else { 0 };
+        granted
+    }
 }
 
 impl Policy {
@@ -59,41 +98,52 @@ impl Policy {
     /// have no room for.
     #[inline]
     pub(super) fn always_writes_cas(self) -> bool {
-        matches!(self, Policy::Fifo | Policy::Ttl)
+        !self.counts_reads()
     }
 
     #[inline]
-    pub(super) fn uses_ghosts(self) -> bool {
+    pub(super) fn counts_reads(self) -> bool {
         matches!(self, Policy::Lru | Policy::Lfu)
     }
 
-    /// Where a key enters that was evicted not long ago.
-    pub(super) fn readmit(self, ghost: Ghost, _balance: &Balance) -> Standing {
-        match self {
-            Policy::Lru => Standing { tier: Tier::Main, hits: ghost.hits() },
-            _ => Standing { tier: Tier::Probation, hits: (ghost.hits() + 1).min(MAX_HITS) },
+    /// Where a key enters that a read has just missed. `size` is relative to the mean.
+    pub(super) fn admit(self, Wanted(ghost): Wanted, size: impl Fn() -> f32, balance: &Balance) -> Standing {
+        // The larger it is, the sooner it must have come back.
+        const TURNOVERS: f32 = 1.5;
+        let proved =
+            |ghost: Ghost| ghost.tier() == Tier::Main || balance.turnovers_since(ghost) * size() < TURNOVERS;
+        match (self, ghost) {
+            (Policy::Lru, Some(ghost)) if proved(ghost) => Standing { tier: Tier::Main, hits: 0 },
+            (Policy::Lfu, Some(_)) => Standing { tier: Tier::Probation, hits: 1 },
+            _ => Standing { tier: Tier::Probation, hits: (self == Policy::Lru).into() },
         }
     }
 
     /// Where a candidate goes next, or `None` to evict it.
     #[inline]
-    pub(super) fn reprieve(self, candidate: &Candidate) -> Option<Standing> {
+    pub(super) fn reprieve(self, candidate: &Candidate, allowance: &mut Allowance) -> Option<Standing> {
         let Standing { tier, hits } = candidate.standing;
-        match self {
-            Policy::Fifo | Policy::Ttl => None,
-            _ if hits == 0 => candidate.rewritten.then_some(candidate.standing),
-            Policy::Lru => Some(Standing { tier: Tier::Main, hits: hits.min(3) - 1 }),
-            Policy::Lfu => {
-                let rent = (candidate.weight * 256 / candidate.mean_weight.max(1)).max(32);
-                let rent = (rent + usize::from(candidate.dice)) / 256;
-                let hits = usize::from(hits).checked_sub(rent).or(candidate.rewritten.then_some(0))?;
-                Some(Standing { tier, hits: hits as u8 })
+        let pay = |rent: u8| Some(Standing { tier, hits: hits.checked_sub(rent)? });
+        let earned = match (self, tier) {
+            (Policy::Fifo | Policy::Ttl, _) => return None,
+            (Policy::Lfu, _) if hits == 0 => None,
+            (Policy::Lfu, _) => pay(candidate.rent(|size| size)),
+            // The square root favours small items without giving up the bytes of large ones.
+            (Policy::Lru, Tier::Main) => pay(candidate.rent(f32::sqrt).min(MAX_HITS)),
+            // Hits that come in one burst say little, so none is carried over.
+            (Policy::Lru, Tier::Probation) if hits > 1 && hits > candidate.rent(f32::sqrt).min(3) => {
+                Some(Standing { tier: Tier::Main, hits: 0 })
             }
-        }
+            (Policy::Lru, Tier::Probation) => {
+                (allowance.grants(candidate) && hits == 1).then_some(Standing::default())
+            }
+        };
+        earned.or(candidate.rewritten.then_some(candidate.standing))
     }
 }
 
-/// How `lru` divides memory between its tiers.
+/// How `lru` divides memory between its tiers. Each miss that a slightly larger tier would have
+/// saved moves the line by one item.
 pub struct Balance {
     /// Probation's share, out of [`Balance::WHOLE`].
     probation: AtomicI64,
@@ -103,7 +153,7 @@ pub struct Balance {
 
 impl Default for Balance {
     fn default() -> Self {
-        Balance { probation: AtomicI64::new(Balance::WHOLE * 6 / 10), evicted: Default::default() }
+        Balance { probation: AtomicI64::new(Balance::WHOLE / 10), evicted: Default::default() }
     }
 }
 
@@ -115,15 +165,25 @@ impl Balance {
         [self.evicted[0].read(), self.evicted[1].read()]
     }
 
-    /// A read missed a key that a larger tier would have kept.
-    pub fn regret(&self, ghost: Ghost, mean_weight: usize, limit: usize) {
-        if u64::from(ghost.age(self.clocks())) > STAMPS_PER_TURNOVER / 2 {
-            return;
-        }
-        let step = Balance::WHOLE / (limit / mean_weight.max(1)).max(1) as i64;
-        let step = if ghost.tier() == Tier::Probation { step } else { -step };
+    /// How much larger its tier would have had to be to keep it, as a part of all memory.
+    fn turnovers_since(&self, ghost: Ghost) -> f32 {
+        ghost.age(self.clocks()) as f32 / STAMPS_PER_TURNOVER as f32
+    }
+
+    /// A read missed a key that was evicted. `items` is how many the whole cache holds.
+    pub fn regret(&self, ghost: Ghost, items: usize) {
+        const NEAR: f32 = 0.1;
+        const FAR: f32 = 0.75;
+        let item = Balance::WHOLE / items.max(1) as i64;
+        let step = match (ghost.tier(), self.turnovers_since(ghost)) {
+            (Tier::Main, ..NEAR) => -item,
+            (Tier::Probation, ..NEAR) => item,
+            // A key written for a read that comes much later, such as a login, gives no nearer sign.
+            (Tier::Probation, ..FAR) if ghost.was_never_wanted() => item / 2,
+            _ => return,
+        };
         let share = self.probation.load(Relaxed) + step;
-        self.probation.store(share.clamp(Balance::WHOLE / 20, Balance::WHOLE * 19 / 20), Relaxed);
+        self.probation.store(share.clamp(Balance::WHOLE / 20, Balance::WHOLE * 4 / 5), Relaxed);
     }
 
     /// The tier to evict from, given the bytes in each.

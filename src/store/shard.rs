@@ -11,7 +11,7 @@ use super::fills::Fills;
 use super::ghost::Ghosts;
 use super::index::{Index, Lead};
 use super::log::{Location, Log, QueueId};
-use super::policy::{Policy, Standing};
+use super::policy::{Allowance, Policy, Standing};
 use super::record::{Attributes, Draft, Mark, Record};
 use super::routes::{RouteId, RouteTable};
 use super::shared::Shared;
@@ -38,6 +38,7 @@ pub struct Shard {
     pub(super) log: Log,
     pub(super) bans: Bans,
     pub(super) ghosts: Ghosts,
+    pub(super) allowance: Allowance,
     pub(super) routes: Arc<RouteTable>,
     pub(super) fills: Fills,
     pub(super) lap: Lap,
@@ -64,6 +65,7 @@ impl Shard {
             log: Log::new(shared.clone()),
             bans: Bans::default(),
             ghosts: Ghosts::new(&shared.memory.items),
+            allowance: Allowance::default(),
             routes: Arc::default(),
             fills: Fills::new(&shared.memory, shards),
             lap: Lap::default(),
@@ -293,7 +295,7 @@ impl Shard {
             _ => {
                 let Standing { tier, hits } = match old {
                     Some(Vacated { at, .. }) => self.standing(at),
-                    None => self.admit(key.hash),
+                    None => self.admit(key.hash, weight),
                 };
                 let queue = self.log.queue(QueueId { owner, tier });
                 let at = self.log.append(queue, size, weight, self.bans.latest());
@@ -318,16 +320,18 @@ impl Shard {
     }
 
     #[inline]
-    fn admit(&mut self, hash: u64) -> Standing {
-        let ghost = self.ghosts.take(hash);
-        ghost.map_or_else(Standing::default, |ghost| self.policy().readmit(ghost, &self.shared.balance))
+    fn admit(&mut self, hash: u64, weight: usize) -> Standing {
+        let Some(wanted) = self.ghosts.wanted(hash) else { return Standing::default() };
+        self.policy().admit(wanted, || weight as f32 / self.mean_weight().max(1) as f32, &self.shared.balance)
     }
 
     /// Tells the policy of a read that missed.
     #[inline]
     pub(super) fn note_miss(&mut self, hash: u64) {
-        if let Some(ghost) = self.ghosts.get(hash) {
-            self.shared.balance.regret(ghost, self.mean_weight(), self.shared.memory.limit());
+        if self.policy().counts_reads()
+            && let Some(ghost) = self.ghosts.miss(hash)
+        {
+            self.shared.balance.regret(ghost, self.shared.memory.limit() / self.mean_weight().max(1));
         }
     }
 }
