@@ -5,11 +5,13 @@ use std::time::Duration;
 
 use crate::cache::Cache;
 use crate::config::{Backend, Config, Connection, Route, Source};
+use crate::feeds::s3::{S3FeedOptions, S3Feeds};
 use crate::feeds::{Feed, binlog};
 use crate::origin::{Finding, mysql};
 
 pub struct Feeds {
     cache: Arc<Cache>,
+    pub s3: Arc<S3Feeds>,
     binlogs: Vec<(Binlog, Feed)>,
 }
 
@@ -23,12 +25,12 @@ struct Binlog {
 
 impl Feeds {
     pub fn new(cache: &Arc<Cache>) -> Feeds {
-        Feeds { cache: cache.clone(), binlogs: Vec::new() }
+        Feeds { cache: cache.clone(), s3: S3Feeds::new(cache.clone()), binlogs: Vec::new() }
     }
 
     /// Call it after `Cache::set_routes`. A new binlog feed purges its routes, so an unchanged one is kept.
     pub fn follow(&mut self, config: &Config) {
-        let mut running = std::mem::take(&mut self.binlogs);
+        let (mut running, mut buckets) = (std::mem::take(&mut self.binlogs), Vec::new());
         for backend in &config.backends {
             let watched = config.watched(backend);
             match &backend.connection {
@@ -43,9 +45,23 @@ impl Feeds {
                             .push((wanted, binlog::start(self.cache.clone(), database.clone(), routes)));
                     }
                 }
-                Connection::S3 { .. } | Connection::Directory(_) => {}
+                Connection::S3 { options, events_queue, events_token, .. } => {
+                    let names = |route: &Route| match &route.source {
+                        Source::Objects(names) => Some((route.options.name.clone(), names.clone())),
+                        Source::Rows(_) => None,
+                    };
+                    buckets.push(S3FeedOptions {
+                        backend: backend.limits.name.clone(),
+                        bucket: options.clone(),
+                        queue: events_queue.clone(),
+                        token: events_token.clone(),
+                        routes: watched.filter_map(names).collect(),
+                    });
+                }
+                Connection::Directory(_) => {}
             }
         }
+        self.s3.configure(buckets);
     }
 }
 
