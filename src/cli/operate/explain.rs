@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::Result;
 use clap::Args;
@@ -10,6 +11,9 @@ use serde::Serialize;
 use super::connection::{Connection, Fields};
 use super::outcomes::{Figures, table};
 use super::{Fleet, Target, Word};
+
+/// An older error is still listed, but is not the verdict.
+const RECENT: Duration = Duration::from_secs(300);
 
 #[derive(Args)]
 #[group(id = "own")]
@@ -42,9 +46,11 @@ pub enum Verdict {
 }
 
 impl Verdict {
-    pub fn of(facts: &Fields) -> Verdict {
+    /// An error counts only if it is no older than `within`: a later load may have found the key absent.
+    pub fn of(facts: &Fields, within: Duration) -> Verdict {
         let fact = |wanted| facts.iter().find(|(name, _)| name == wanted).map(|(_, value)| value.clone());
         let holds = |name| fact(name).is_some_and(|value| value == "yes");
+        let error_age = fact("last_error_age").and_then(|age| age.parse().ok()).map(Duration::from_secs);
         if holds("cached") {
             Verdict::Cached { stale: holds("stale") }
         } else if fact("template").is_none() {
@@ -53,7 +59,7 @@ impl Verdict {
             Verdict::Loading
         } else if fact("absent_for").is_some() {
             Verdict::Absent
-        } else if let Some(error) = fact("last_error") {
+        } else if let Some(error) = fact("last_error").filter(|_| error_age <= Some(within)) {
             Verdict::Failed(error)
         } else if holds("breaker_open") {
             Verdict::Failed("the origin is down".into())
@@ -74,7 +80,7 @@ impl fmt::Display for Verdict {
                 write!(f, "not cached, and no route matches it; {near} comes close")
             }
             Verdict::Absent => write!(f, "absent from the origin, which missing_ttl remembers"),
-            Verdict::Failed(cause) => write!(f, "its load failed: {cause}"),
+            Verdict::Failed(cause) => write!(f, "a load failed: {cause}"),
             Verdict::Unloaded => {
                 write!(f, "not cached; a read will ask the origin, which may have no such key")
             }
@@ -85,7 +91,11 @@ impl fmt::Display for Verdict {
 pub async fn run(Arguments { key }: Arguments, fleet: &Fleet) -> Result<ExitCode> {
     let explain = async |target: &Target| {
         let facts = Connection::open(target).await?.fields(&key.after("explain")).await?;
-        Ok(Explanation { verdict: Verdict::of(&facts).to_string(), figures: Figures::of(&facts), facts })
+        Ok(Explanation {
+            verdict: Verdict::of(&facts, RECENT).to_string(),
+            figures: Figures::of(&facts),
+            facts,
+        })
     };
     fleet.report(&fleet.ask(explain).await, |server, Explanation { verdict, facts, .. }| {
         let rows = facts.iter().map(|(name, value)| vec![name.replace('_', " "), value.clone()]);

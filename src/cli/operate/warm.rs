@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
@@ -24,6 +24,8 @@ const MOST_KEYS: usize = 10_000_000;
 /// Keys asked for at once: enough to fill the origin's batches, and no more than a route remembers errors for.
 const BATCH: usize = 128;
 const POLL: Duration = Duration::from_millis(20);
+/// A server gives an error's age in whole seconds, by a coarse clock.
+const AGE_STEP: Duration = Duration::from_secs(1);
 /// A percent-encoded key with its CRLF, and some slack.
 const LONGEST_LINE: u64 = 4 * MAX_KEY as u64;
 
@@ -137,10 +139,11 @@ async fn load(server: &mut Connection, keys: &[Vec<u8>], bar: &ProgressBar) -> R
     let (mut tally, before) = (Tally::default(), evictions(server).await?);
     bar.set_length(keys.len() as u64);
     for batch in keys.chunks(BATCH) {
+        let asked = Instant::now();
         let hits = server.read_keys(batch).await?;
         let misses = batch.iter().zip(hits).filter(|(_, hit)| !hit).map(|(key, _)| key).collect_vec();
         tally.cached += (batch.len() - misses.len()) as u64;
-        settle(server, misses, &mut tally).await?;
+        settle(server, misses, asked, &mut tally).await?;
         bar.inc(batch.len() as u64);
     }
     tally.evictions = evictions(server).await?.saturating_sub(before);
@@ -148,13 +151,18 @@ async fn load(server: &mut Connection, keys: &[Vec<u8>], bar: &ProgressBar) -> R
 }
 
 /// A miss may be absent, failed or merely slower than the route's `wait`. `explain` tells which.
-async fn settle(server: &mut Connection, misses: Vec<&Vec<u8>>, tally: &mut Tally) -> Result<()> {
+async fn settle(
+    server: &mut Connection,
+    misses: Vec<&Vec<u8>>,
+    asked: Instant,
+    tally: &mut Tally,
+) -> Result<()> {
     let (mut open, spaced): (Vec<_>, Vec<_>) =
         misses.into_iter().map(|key| Word::new(key.clone()).map_err(|_| key)).partition_result();
     while !open.is_empty() {
         server.send(open.iter().map(|key| key.after("explain"))).await?;
         for key in std::mem::take(&mut open) {
-            match Verdict::of(&server.read_fields().await?) {
+            match Verdict::of(&server.read_fields().await?, asked.elapsed() + AGE_STEP) {
                 Verdict::Loading => open.push(key),
                 Verdict::Cached { .. } => tally.cached += 1,
                 Verdict::Absent | Verdict::Unloaded => tally.absent += 1,

@@ -5,29 +5,26 @@
 mod extended;
 mod flags;
 mod listeners;
+mod node;
 mod plan;
 mod process;
 
 use std::io::{self, Write};
-use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use itertools::Itertools;
 use nix::sys::signal::{SigSet, Signal};
 use tokio::signal::unix::{SignalKind, signal};
-use tracing::{error, info, warn};
+use tracing::{error, info};
 
-use super::feeds::Feeds;
 use super::variable;
-use crate::cache::Cache;
-use crate::config::Config;
 use crate::config::values::show_size;
 use crate::net::Listener;
 use crate::security::Security;
-use crate::server::Server;
 pub use flags::Flags;
 use listeners::Listeners;
+use node::{Node, describe_routes};
 pub use plan::Plan;
 use process::RunFile;
 
@@ -111,41 +108,6 @@ async fn serve(plan: &Plan, listeners: Listeners, security: Security, handled: S
     Ok(())
 }
 
-/// The running parts that a reload reaches.
-struct Node {
-    cache: Arc<Cache>,
-    feeds: Feeds,
-    server: Server,
-}
-
-impl Node {
-    fn start(plan: &Plan, listeners: Listeners, security: Security) -> Result<Node> {
-        let cache = Cache::start(plan.store.clone());
-        let mut feeds = Feeds::new(&cache);
-        follow(&plan.config, &cache, &mut feeds);
-        let server = Server::start(cache.clone(), plan.server.clone(), listeners.cache, security)
-            .context("cannot start the workers")?;
-        Ok(Node { cache, feeds, server })
-    }
-
-    /// Reads everything before it changes anything, and describes the new routes.
-    fn reload(&mut self, plan: &Plan) -> Result<String> {
-        let (config, security) = (plan.reread(&variable)?, plan.security.load()?);
-        if plan.is_outdated_by(&config) {
-            warn!("the settings at the top of the file changed; they take effect at the next restart");
-        }
-        follow(&config, &self.cache, &mut self.feeds);
-        self.server.set_security(security);
-        Ok(routes(&config))
-    }
-}
-
-fn follow(config: &Config, cache: &Arc<Cache>, feeds: &mut Feeds) {
-    config.warnings.iter().for_each(|warning| warn!("{warning}"));
-    cache.set_routes(config.route_options());
-    feeds.follow(config);
-}
-
 fn greeting(plan: &Plan, listeners: &Listeners) -> String {
     let web = [("http", &listeners.http), ("gateway", &listeners.gateway)].into_iter();
     let web = web.filter(|(_, bound)| !bound.is_empty());
@@ -157,16 +119,10 @@ fn greeting(plan: &Plan, listeners: &Listeners) -> String {
         web.map(|(name, bound)| format!("; {name} on {}", addresses(bound, ", "))).join(""),
         show_size(plan.store.memory),
         plan.store.policy.name(),
-        routes(&plan.config),
+        describe_routes(&plan.config),
     )
 }
 
 fn addresses(listeners: &[Listener], separator: &str) -> String {
     listeners.iter().map(Listener::address).join(separator)
-}
-
-fn routes(config: &Config) -> String {
-    let mut routes =
-        config.routes.iter().map(|route| format!("{} ({})", route.options.name, route.options.key));
-    if config.routes.is_empty() { "no routes".into() } else { format!("routes: {}", routes.join(", ")) }
 }

@@ -116,7 +116,13 @@ impl Plan {
 
     /// Whether a restart would change settings that a reload cannot.
     pub fn is_outdated_by(&self, config: &Config) -> bool {
-        self.overrides.clone().or(config.settings.clone()) != self.settings
+        let gateway_cors = self.settings.gateway_cors.clone();
+        Settings { gateway_cors, ..self.settings_with(config) } != self.settings
+    }
+
+    /// The settings that a start with `config` would have.
+    pub fn settings_with(&self, config: &Config) -> Settings {
+        self.overrides.clone().or(config.settings.clone())
     }
 
     fn admit(&self, config: &Config) -> Result<()> {
