@@ -204,6 +204,11 @@ impl Cache {
             });
             if kept.is_none() {
                 self.store.reset_counters(Some(id));
+                // A feed outlives a change to its route, and reports only when its own state changes.
+                if let Some(before) = old.iter().find(|before| before.options.name == route.options.name) {
+                    let state = before.tally().feed.state;
+                    route.feed_state(state);
+                }
                 added.push(route.clone());
             }
             routes.push(route);

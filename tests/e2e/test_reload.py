@@ -1,11 +1,13 @@
 """SIGHUP: routes, backends, feeds, passwords and certificates change, and the cache stays."""
 
+import contextlib
+import http.client
 import shutil
 import ssl
 
 import pytest
 
-from harness import Certificates, eventually
+from harness import HOST, Certificates, eventually
 
 
 def files(path, *routes):
@@ -81,6 +83,34 @@ def test_a_watched_route_keeps_its_entries_and_its_feed(start_larder, database):
     database.execute("UPDATE users SET password = 'changed' WHERE id = 1")
     eventually(lambda: wire.get("user:1") == b"changed")
     assert wire.fields("explain user:2")["cached"] == "yes"
+
+    reload(larder, config + 'watch = true\nstale = "1m"')
+    assert larder.route_stats("users")["feed_state"] == "live"
+    assert wire.get("user:2") == b"two"
+    database.execute("UPDATE users SET password = 'again' WHERE id = 2")
+    eventually(lambda: wire.get("user:2") == b"again")
+
+
+def test_the_gateways_cors_and_the_webhooks_token_change(start_larder):
+    def config(name):
+        backend = f'[backend.media]\ntype = "s3"\nbucket = "b"\nevents_token = "{name}"'
+        return f'gateway_cors = "https://{name}.example"\n{backend}'
+
+    def request(port, method, path, **headers):
+        with contextlib.closing(http.client.HTTPConnection(HOST, port)) as connection:
+            connection.request(method, path, "{}" if method == "POST" else None, headers)
+            return connection.getresponse()
+
+    def admits(name):
+        event = request(larder.http_port, "POST", "/events/media", Authorization=f"Bearer {name}")
+        page = request(larder.gateway_port, "GET", "/key", Origin=f"https://{name}.example")
+        return event.status < 300, "Access-Control-Allow-Origin" in page.headers
+
+    larder = start_larder(config=config("old"), http=True, gateway=True)
+    assert (admits("old"), admits("new")) == ((True, True), (False, False))
+    reload(larder, config("new"))
+    assert (admits("old"), admits("new")) == ((False, False), (True, True))
+    assert "restart" not in larder.log
 
 
 def test_passwords_change_and_a_bad_file_changes_nothing(start_larder, tmp_path):
