@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use crate::cache::Cache;
 use crate::config::{Backend, Config, Connection, Route, Source};
-use crate::feeds::s3::{S3FeedOptions, S3Feeds};
+use crate::feeds::s3::{S3FeedOptions, S3Feeds, check_queue};
 use crate::feeds::{Feed, binlog};
 use crate::origin::{Finding, mysql};
 
@@ -69,6 +69,9 @@ impl Feeds {
 pub async fn check(backend: &Backend, route: &Route) -> Vec<Finding> {
     match &backend.connection {
         Connection::MySql { database, .. } => binlog::check(database, watched_table(route).as_slice()).await,
+        Connection::S3 { events_queue: Some(queue), options, .. } => {
+            check_queue(queue, options).await.err().map(Finding::Error).into_iter().collect()
+        }
         _ => Vec::new(),
     }
 }

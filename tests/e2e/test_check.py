@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from harness import ROOT, Fault, run_larder
+from harness import HOST, ROOT, Fault, aws_client, eventually, run_larder
 
 
 @pytest.fixture
@@ -60,17 +60,44 @@ def test_each_route_is_tried_and_told_its_fix(check, database):
     assert f":{database.server.PASSWORD}@" not in result.stdout
 
 
-def test_a_watch_without_binlog_privileges_fails(check, database):
-    database.execute("CREATE TABLE users (id INT PRIMARY KEY, password TEXT)")
-    database.execute(f"CREATE USER '{database.name}'@'%' IDENTIFIED BY 'secret'")
-    database.execute(f"GRANT SELECT ON users TO '{database.name}'@'%'")
+def test_the_documented_grants_are_enough_and_a_missing_one_is_named(check, each_database):
+    database, user = each_database, f"'{each_database.name}'@'%'"
+    database.execute("CREATE TABLE users (email TEXT, id INT PRIMARY KEY, password TEXT)")
+    database.execute(f"CREATE USER {user} IDENTIFIED BY 'secret'")
+    database.execute(f"GRANT SELECT (id, password) ON users TO {user}")
     url = f"mysql://{database.name}:secret@{database.server.hostport}/{database.name}"
     config = f'[backend.db]\ntype = "mysql"\nurl = "{url}"\n' + route(
         "users", table="users", select="password"
     )
-    assert check(config).returncode == 0
+    assert check(config).stdout.splitlines()[1:] == ["1 of 1 routes work"]
+
     result = check(config + "watch = true")
     assert result.returncode == 1 and "GRANT REPLICATION" in result.stdout
+    database.execute(f"GRANT SELECT ON users TO {user}")
+    database.execute(f"GRANT REPLICATION SLAVE, REPLICATION CLIENT ON *.* TO {user}")
+    assert check(config + "watch = true").returncode == 0
+
+
+def test_an_event_queue_is_tried_and_keeps_its_messages(check, moto_server):
+    sqs = aws_client("sqs", moto_server.endpoint)
+    queue = sqs.create_queue(QueueName="checked")["QueueUrl"]
+    sqs.send_message(QueueUrl=queue, MessageBody="event")
+    config = moto_server.create_bucket().backend() + f'events_queue = "{queue}"\n'
+    config += route("posters", backend="media", watch=True)
+
+    assert check(config).returncode == 0
+    assert eventually(lambda: sqs.receive_message(QueueUrl=queue).get("Messages"))[0]["Body"] == "event"
+    result = check(config.replace("/checked", "/misspelt"))
+    assert result.returncode == 1 and "check events_queue" in result.stdout
+
+
+def test_the_sidecar_manifests_file_passes(tmp_path, database):
+    database.execute("CREATE TABLE users (id INT PRIMARY KEY, password TEXT)")
+    manifest = (ROOT / "deploy/kubernetes.yaml").read_text()
+    (tmp_path / "larder.toml").write_text(manifest.split("larder.toml: |")[1].split("---")[0])
+    for address in (HOST, "::1"):
+        env = {"POD_IP": address, "MYSQL_URL": database.url(), "LARDER_CONTAINER": "1"}
+        assert "1 of 1 routes work" in run_larder("check", tmp_path / "larder.toml", env=env).stdout
 
 
 def test_a_missing_bucket_and_a_silent_origin_fail(check, bucket, start_proxy):

@@ -15,6 +15,7 @@ use subtle::ConstantTimeEq;
 use tracing::{error, info, warn};
 use url::Url;
 
+pub use self::queue::check_queue;
 use super::Feed;
 use crate::cache::{Cache, FeedState, Route};
 use crate::origin::ObjectNames;

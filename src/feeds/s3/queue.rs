@@ -5,12 +5,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aws_sdk_sqs::Client;
+use aws_sdk_sqs::error::SdkError;
+use aws_sdk_sqs::operation::receive_message::ReceiveMessageError;
 use aws_sdk_sqs::types::{DeleteMessageBatchRequestEntry, Message};
 use tokio::time::{sleep, timeout};
 use url::Url;
 
 use super::Watcher;
-use crate::origin::aws;
+use crate::origin::s3::S3Options;
+use crate::origin::{Error, aws};
 
 /// The most that SQS allows of each.
 const LONG_POLL: Duration = Duration::from_secs(20);
@@ -25,15 +28,36 @@ const RECEIVERS: usize = 4;
 
 pub async fn follow(watcher: Arc<Watcher>, queue: Url) {
     let client = loop {
-        let region = region_of(&queue).map(String::from).or(watcher.options.load().bucket.region.clone());
-        match aws::settings(Some(&queue.origin().ascii_serialization()), region.as_deref()).await {
-            Ok(settings) => break Client::new(&settings),
+        match connect(&queue, &watcher.options.load_full().bucket).await {
+            Ok(client) => break client,
             Err(error) => watcher.failed(&error.message),
         }
         sleep(RETRY_PAUSE).await;
     };
     let receiver = Receiver { watcher: &watcher, client, queue };
     futures_util::future::join_all([(); RECEIVERS].map(|()| receiver.run())).await;
+}
+
+/// Tries to read the queue. A message that it is handed stays visible to the queue's real reader.
+pub async fn check_queue(queue: &Url, bucket: &S3Options) -> Result<(), String> {
+    let client = connect(queue, bucket).await.map_err(|error| error.message)?;
+    let receive = client.receive_message().queue_url(queue.as_str());
+    receive
+        .wait_time_seconds(0)
+        .visibility_timeout(0)
+        .send()
+        .await
+        .map(drop)
+        .map_err(|error| unreadable(&error))
+}
+
+async fn connect(queue: &Url, bucket: &S3Options) -> Result<Client, Error> {
+    let region = region_of(queue).or(bucket.region.as_deref());
+    Ok(Client::new(&aws::settings(Some(&queue.origin().ascii_serialization()), region).await?))
+}
+
+fn unreadable(error: &SdkError<ReceiveMessageError>) -> String {
+    format!("{}; check events_queue, and allow sqs:ReceiveMessage on it", aws::explain(error))
 }
 
 /// A queue behind SNS may be in another region than the bucket.
@@ -73,9 +97,7 @@ impl Receiver<'_> {
             .wait_time_seconds(poll.as_secs() as i32)
             .max_number_of_messages(MESSAGES_PER_RECEIVE)
             .visibility_timeout(REDELIVERY_SECONDS);
-        let received = receive.send().await.map_err(|error| {
-            format!("{}; check events_queue, and allow sqs:ReceiveMessage on it", aws::explain(&error))
-        })?;
+        let received = receive.send().await.map_err(|error| unreadable(&error))?;
         if received.messages().is_empty() {
             self.watcher.report_lag(Duration::ZERO);
             return Ok(());
