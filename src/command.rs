@@ -114,7 +114,7 @@ pub struct Delete {
     /// Keep the item, marked stale, with `ttl` if there is one.
     pub mark_stale: bool,
     pub ttl: Option<Ttl>,
-    /// Keep the item, with an empty value.
+    /// Replace the item with an empty one, which lasts for `ttl` or for ever.
     pub empty: bool,
 }
 

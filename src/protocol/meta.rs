@@ -34,6 +34,8 @@ pub struct MetaStyle {
     quiet: bool,
     value: bool,
     base64: bool,
+    /// The length of an `ms`'s value, which `s` shows if it is not stored.
+    sent: u32,
 }
 
 /// Every flag of every command. Each command reads those that mean something to it.
@@ -86,8 +88,7 @@ impl Flags {
                     flags.delta =
                         Some(number(token).ok_or(Refusal::new("CLIENT_ERROR invalid numeric delta value"))?);
                 }
-                b'M' if token.len() == 1 => flags.mode = Some(token[0]),
-                b'M' => return Err(Refusal::new("CLIENT_ERROR incorrect length for M token")),
+                b'M' => flags.mode = Some(token.first().copied().unwrap_or_default()),
                 _ => return Err(INVALID_FLAG),
             }
         }
@@ -110,8 +111,9 @@ impl Flags {
     }
 
     #[inline]
-    fn style<'a>(&self, verb: Verb, words: Words<'a>) -> Style<'a> {
-        let meta = MetaStyle { verb, quiet: self.has(b'q'), value: self.has(b'v'), base64: self.has(b'b') };
+    fn style<'a>(&self, verb: Verb, words: Words<'a>, sent: u32) -> Style<'a> {
+        let meta =
+            MetaStyle { verb, quiet: self.has(b'q'), value: self.has(b'v'), base64: self.has(b'b'), sent };
         Style::Meta { meta, flags: words.0 }
     }
 }
@@ -127,7 +129,7 @@ fn keyed<'a>(
     Ok(Request::Keyed {
         key: flags.key(Some(key))?,
         command: command(&flags)?,
-        style: flags.style(verb, words),
+        style: flags.style(verb, words, 0),
     })
 }
 
@@ -200,7 +202,7 @@ pub fn set(mut words: Words<'_>) -> Result<Storage<'_>, Refusal> {
             vivify: vivify.is_some(),
             ..Write::new(mode, ValueRef::default(), flags.client_flags, ttl)
         };
-        style = flags.style(Verb::Set, words);
+        style = flags.style(Verb::Set, words, len as u32);
         Ok((flags.key(key)?, write))
     });
     Ok(Storage { len, style, request })
@@ -233,7 +235,7 @@ pub fn write(out: &mut Output, meta: MetaStyle, flags: &[u8], key: &[u8], outcom
                 Outcome::Exists => b"EX",
                 _ => b"NS",
             };
-            (code, nothing, if meta.verb == Verb::Set { b"c" } else { b"" })
+            (code, nothing, if meta.verb == Verb::Set { b"cs" } else { b"" })
         }
     };
     if meta.quiet && code == if meta.verb == Verb::Get { b"EN" } else { b"HD" } {
@@ -275,9 +277,11 @@ pub fn write(out: &mut Output, meta: MetaStyle, flags: &[u8], key: &[u8], outcom
             b'f' => Some(item.flags.into()),
             b'h' => Some(item.fetched.into()),
             b'l' => Some(item.idle_seconds.into()),
-            b's' => {
-                Some(if let Outcome::Stored { len, .. } = outcome { len } else { item.value.len() } as u64)
-            }
+            b's' => Some(match outcome {
+                Outcome::Found(_) => item.value.len() as u64,
+                Outcome::Stored { len, .. } => len as u64,
+                _ => meta.sent.into(),
+            }),
             _ => expires.seconds_left(now).map(u64::from),
         };
         out.push(&[b' ', letter]);

@@ -185,7 +185,7 @@ fn answered<'a>(request: Result<Request<'a>, Refusal>, style: Style<'a>, used: u
 fn storage(mut words: Words<'_>, mode: Mode, compares: bool) -> Result<Storage<'_>, Refusal> {
     let (name, flags, ttl) = (words.next(), words.next(), words.next());
     let len = declared_len(words.next())?;
-    let token = if compares { Some(words.next().ok_or(Refusal::BAD_FORMAT)?) } else { None };
+    let token = compares.then(|| words.next().unwrap_or_default());
     let write = || {
         let mut write = Write::new(mode, ValueRef::default(), number(flags?)?, expiry(ttl?)?);
         if let Some(token) = token {

@@ -173,7 +173,7 @@ impl Shard {
         }
         let mut attributes = self.derived(at, true, delete.new_cas);
         attributes.stale = delete.mark_stale;
-        if let Some(ttl) = delete.ttl.filter(|_| delete.mark_stale) {
+        if let Some(ttl) = delete.ttl.or(delete.empty.then_some(Ttl::FOREVER)) {
             attributes.expires = self.bounded(now.after(ttl), &attributes);
         }
         if delete.empty {
@@ -188,10 +188,12 @@ impl Shard {
     pub(super) fn count(&mut self, key: Key<'_>, count: &Count, now: Time) -> Outcome<'static> {
         let old = self.find_fresh(key, now);
         let (value, mut attributes) = if let Some(at) = old {
-            if self.conflicts(at, count.compare) {
+            let stored = self.log.value(self.log.record(at));
+            // memcached finds an empty value non-numeric before it compares tokens.
+            if !stored.is_empty() && self.conflicts(at, count.compare) {
                 return Outcome::Exists;
             }
-            let Some(number) = stored_number(self.log.value(self.log.record(at))) else {
+            let Some(number) = stored_number(stored) else {
                 return Outcome::NotNumeric;
             };
             *if count.down { &mut self.counters.decr_hits } else { &mut self.counters.incr_hits } += 1;

@@ -105,6 +105,10 @@ impl Shard {
     pub(super) fn ban(&mut self, scope: &Scope, now: Time) {
         self.fills.cancel_all(scope, &self.routes);
         self.bans.add(scope.clone());
+        if !self.shared.options.sweep && matches!(scope, Scope::Everything) {
+            // With `-o no_lru_crawler` flushed items stay until a read or an eviction meets them.
+            return;
+        }
         for queue in 0..self.log.queues.len() {
             if let Some(&open) = self.log.queues[queue].segments.back() {
                 self.sweep(open, now);
