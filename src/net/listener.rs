@@ -4,6 +4,7 @@ use std::fmt;
 use std::fs::{self, Permissions};
 use std::io;
 use std::net::SocketAddr;
+use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -15,7 +16,6 @@ use tracing::warn;
 
 use super::{Client, Clients, Transport};
 
-const UNIX_BACKLOG: u32 = 1024;
 /// When descriptors run out, the socket stays readable: trying again at once would spin.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(20);
 const COMPLAIN_EVERY: Duration = Duration::from_secs(10);
@@ -58,7 +58,7 @@ impl Listener {
     }
 
     /// Replaces a socket that an earlier run left at `path`, but no other kind of file.
-    pub fn unix(path: &Path, mode: u32) -> io::Result<Listener> {
+    pub fn unix(path: &Path, mode: u32, backlog: u32) -> io::Result<Listener> {
         if fs::symlink_metadata(path).is_ok_and(|file| file.file_type().is_socket()) {
             fs::remove_file(path)?;
         }
@@ -66,7 +66,7 @@ impl Listener {
         socket.bind(&SockAddr::unix(path)?)?;
         // Nobody can connect before `listen`, so there is no moment with a wider mode.
         fs::set_permissions(path, Permissions::from_mode(mode))?;
-        Listener::listen(socket, Endpoint::Unix { path: path.into(), mode }, UNIX_BACKLOG)
+        Listener::listen(socket, Endpoint::Unix { path: path.into(), mode }, backlog)
     }
 
     fn listen(socket: Socket, endpoint: Endpoint, backlog: u32) -> io::Result<Listener> {
@@ -86,6 +86,10 @@ impl Listener {
     /// With the real port, if any was asked for.
     pub fn address(&self) -> &Endpoint {
         &self.endpoint
+    }
+
+    pub fn descriptor(&self) -> RawFd {
+        self.socket.as_raw_fd()
     }
 
     pub fn backlog(&self) -> u32 {

@@ -1,5 +1,6 @@
-//! Replies that list keys. They are made a little at a time, as the client reads them.
+//! Replies that go through every key. They are made a little at a time, as the client reads them.
 
+use std::collections::BTreeMap;
 use std::io::Write;
 use std::task::{self, Poll};
 
@@ -13,6 +14,9 @@ use crate::cache::OriginKeys;
 use crate::clock::{Time, unix_time};
 use crate::protocol::{Output, Style, reply};
 use crate::store::{Entry, ListCursor};
+
+/// `stats sizes` rounds each item up to a multiple of this.
+const SIZE_STEP: usize = 32;
 
 /// A key as one word of a text reply. Binary clients can store keys with spaces and line ends.
 pub fn escaped(key: &[u8]) -> PercentEncode<'_> {
@@ -36,6 +40,7 @@ pub struct Listing {
 
 enum Source {
     Store { format: Format, prefix: Box<[u8]>, left: usize, cursor: ListCursor },
+    Sizes { counts: BTreeMap<usize, u64>, cursor: ListCursor },
     Origins(OriginKeys),
 }
 
@@ -43,6 +48,11 @@ impl Listing {
     pub fn of_store(format: Format, prefix: &[u8], limit: usize, style: &Style<'_>) -> Box<Listing> {
         let source =
             Source::Store { format, prefix: prefix.into(), left: limit, cursor: ListCursor::default() };
+        Box::new(Listing { style: style.with_flags(&[]), source })
+    }
+
+    pub fn of_sizes(style: &Style<'_>) -> Box<Listing> {
+        let source = Source::Sizes { counts: BTreeMap::new(), cursor: ListCursor::default() };
         Box::new(Listing { style: style.with_flags(&[]), source })
     }
 
@@ -78,6 +88,18 @@ impl Session {
                 *cursor = next.unwrap_or_default();
                 (next.is_none() || *left == 0)
                     .then(|| if *format == Format::MetaGets { "EN" } else { "END" }.to_owned())
+            }
+            Source::Sizes { counts, cursor } => {
+                let next = context.cache.store().list(*cursor, now.time, |entry| {
+                    *counts.entry(entry.weight.next_multiple_of(SIZE_STEP)).or_default() += 1;
+                });
+                *cursor = next.unwrap_or_default();
+                next.is_none().then(|| {
+                    counts
+                        .iter()
+                        .for_each(|(size, count)| reply::stat(out, &listing.style, &size.to_string(), count));
+                    "END".to_owned()
+                })
             }
             Source::Origins(pages) => match pages.poll_recv(waker) {
                 Poll::Pending => return Some(Stop::Blocked),

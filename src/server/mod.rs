@@ -9,10 +9,12 @@ mod control;
 mod input;
 mod listing;
 mod options;
+mod prefixes;
 mod session;
 mod stats;
 mod waits;
 
+use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::time::Duration;
@@ -27,6 +29,7 @@ use tracing::debug;
 
 use self::connection::Connection;
 pub use self::options::*;
+use self::prefixes::Prefixes;
 use crate::cache::Cache;
 use crate::net::{Accepted, Acceptor, Client, Clients, Endpoint, Listener, Transport};
 use crate::security::Security;
@@ -40,10 +43,12 @@ struct Context {
     options: ServerOptions,
     clients: Arc<Clients>,
     security: ArcSwap<Security>,
-    endpoints: Vec<Endpoint>,
+    /// Each listener, by its descriptor.
+    endpoints: Vec<(RawFd, Endpoint)>,
     backlog: u32,
     verbosity: AtomicU32,
     auth: auth::Counters,
+    prefixes: Prefixes,
     shutdown: Notify,
 }
 
@@ -66,10 +71,14 @@ impl Server {
         let context = Arc::new(Context {
             clients: Clients::start(cache.memory().clone(), options.max_connections, options.idle_timeout),
             security: ArcSwap::from_pointee(security),
-            endpoints: listeners.iter().map(|listener| listener.address().clone()).collect(),
+            endpoints: listeners
+                .iter()
+                .map(|listener| (listener.descriptor(), listener.address().clone()))
+                .collect(),
             backlog: listeners.first().map_or(0, Listener::backlog),
             verbosity: AtomicU32::new(options.verbosity.into()),
             auth: Default::default(),
+            prefixes: Prefixes::new(options.prefix_delimiter),
             shutdown: Notify::new(),
             cache,
             options,

@@ -20,6 +20,10 @@ pub struct ServerOptions {
     pub idle_timeout: Option<Duration>,
     /// `-v`, as `stats settings` shows it.
     pub verbosity: u8,
+    /// `-D` turns on `stats detail`, for the part of each key before this byte.
+    pub prefix_delimiter: Option<u8>,
+    /// `-o track_sizes` turns on `stats sizes`.
+    pub track_sizes: bool,
 }
 
 impl Default for ServerOptions {
@@ -33,6 +37,8 @@ impl Default for ServerOptions {
             max_connections: 1024,
             idle_timeout: None,
             verbosity: 0,
+            prefix_delimiter: None,
+            track_sizes: false,
         }
     }
 }

@@ -236,6 +236,9 @@ impl Session {
         if self.waits.must_precede(key, command) {
             return Some(Stop::Blocked);
         }
+        if context.prefixes.are_counted() {
+            context.prefixes.count(cache.store(), key, command, now.time);
+        }
         let (shown, ends_later) = self.waits.defer_end(style);
         let flight = self.waits.reply(out, |out| {
             let reply = |outcome: Outcome<'_>| reply::outcome(out, &shown, key.bytes, outcome, now.time);

@@ -40,6 +40,8 @@ pub fn answer(
         b"items" => items(context, stat),
         b"slabs" => slabs(context, stat),
         b"conns" => conns(context, stat),
+        b"sizes" if context.options.track_sizes => return Ok(Some(Listing::of_sizes(style))),
+        b"detail" => return detail(context, words, style, out).map(|()| None),
         b"sizes" => stat("sizes_status", &"disabled"),
         b"routes" => routes(context, stat),
         b"hotkeys" if !context.options.dump_enabled => {
@@ -63,6 +65,7 @@ pub fn answer(
         b"reset" => {
             context.cache.reset_counters();
             context.clients.reset_traffic();
+            context.prefixes.reset();
             [&context.auth.attempts, &context.auth.failures]
                 .iter()
                 .for_each(|counter| counter.store(0, Relaxed));
@@ -78,6 +81,24 @@ pub fn answer(
 pub fn explain(context: &Context, key: &[u8], style: &Style<'_>, out: &mut Output) {
     context.cache.explain(key).iter().for_each(|(name, value)| reply::stat(out, style, name, value));
     reply::done(out, style, "END", "");
+}
+
+fn detail(context: &Context, words: Words<'_>, style: &Style<'_>, out: &mut Output) -> Result<(), Refusal> {
+    let refused = |text| Err(Refusal { text, ..UNKNOWN_GROUP });
+    match words.rest() {
+        _ if !context.options.dump_enabled => return refused("CLIENT_ERROR stats detail not allowed"),
+        b"dump" if reply::is_text(style) => reply::done(out, style, &(context.prefixes.dump() + "END"), ""),
+        b"dump" => {
+            reply::stat(out, style, "detailed", &(context.prefixes.dump() + "END\r\n"));
+            reply::done(out, style, "", "");
+        }
+        switch @ (b"on" | b"off") => {
+            context.prefixes.turn(switch == b"on");
+            reply::done(out, style, "OK", "");
+        }
+        _ => return refused("CLIENT_ERROR usage: stats detail on|off|dump"),
+    }
+    Ok(())
 }
 
 fn cachedump(context: &Context, words: Words<'_>, style: &Style<'_>) -> Result<Box<Listing>, Refusal> {
@@ -153,9 +174,9 @@ fn settings(context: &Context, stat: &mut Stat<'_>) {
         context
             .endpoints
             .iter()
-            .filter_map(|endpoint| if let Endpoint::Tcp(at) = endpoint { Some(at) } else { None })
+            .filter_map(|(_, endpoint)| if let Endpoint::Tcp(at) = endpoint { Some(at) } else { None })
     };
-    let unix = context.endpoints.iter().find_map(|endpoint| match endpoint {
+    let unix = context.endpoints.iter().find_map(|(_, endpoint)| match endpoint {
         Endpoint::Unix { path, mode } => Some((path.display().to_string(), mode)),
         Endpoint::Tcp(_) => None,
     });
@@ -191,6 +212,8 @@ fn settings(context: &Context, stat: &mut Stat<'_>) {
     stat("flush_enabled", &yes_no(options.flush_enabled));
     stat("dump_enabled", &yes_no(options.dump_enabled));
     stat("idle_timeout", &options.idle_timeout.unwrap_or_default().as_secs());
+    stat("detail_enabled", &yes_no(context.prefixes.are_counted()));
+    stat("track_sizes", &yes_no(options.track_sizes));
     stat("client_flags_size", &size_of::<u32>());
 }
 
@@ -249,6 +272,10 @@ fn conns(context: &Context, stat: &mut Stat<'_>) {
         Endpoint::Tcp(at) => format!("{}:{at}", if at.is_ipv6() { "tcp6" } else { "tcp" }),
         Endpoint::Unix { .. } => format!("unix:{endpoint}"),
     };
+    for (descriptor, endpoint) in &context.endpoints {
+        stat(&format!("{descriptor}:addr"), &name(endpoint));
+        stat(&format!("{descriptor}:state"), &"conn_listening");
+    }
     for client in context.clients.reports() {
         let mut field =
             |field: &str, value: &dyn Display| stat(&format!("{}:{field}", client.descriptor), value);

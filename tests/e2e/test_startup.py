@@ -96,7 +96,7 @@ def test_a_charts_arguments_take_effect(start_larder):
     settings = larder.stats("settings")
     assert [settings[name] for name in ("item_size_max", "maxconns")] == [str(2 << 20), "50"]
     assert (larder.stat("limit_maxbytes"), larder.stat("threads")) == (128 << 20, 2)
-    assert larder.log.count("-f, -o modern, -o track_sizes") == 1
+    assert larder.log.count("-f, -o modern") == 1
 
 
 @pytest.mark.parametrize(

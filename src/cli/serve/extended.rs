@@ -12,13 +12,14 @@ const INERT: &str = "\
     slab_reassign no_slab_reassign slab_automove no_slab_automove slab_automove_ratio slab_automove_window \
     slab_automove_freeratio slab_sizes slab_chunk_max no_chunked_items lru_crawler_sleep lru_crawler_tocrawl \
     lru_maintainer no_lru_maintainer hot_lru_pct warm_lru_pct hot_max_factor warm_max_factor temporary_ttl \
-    watcher_logbuf_size worker_logbuf_size track_sizes inline_ascii_resp no_inline_ascii_resp \
+    watcher_logbuf_size worker_logbuf_size inline_ascii_resp no_inline_ascii_resp \
     resp_obj_mem_limit read_buf_mem_limit no_drop_privileges relaxed_privileges ssl_wbuf_size ssl_kernel_tls";
 
 #[derive(Debug, Default)]
 pub struct Extended {
     pub idle_timeout: Option<Duration>,
     pub no_sweep: bool,
+    pub track_sizes: bool,
     /// Present once any option that configures TLS is.
     pub tls: Option<TlsOptions>,
     pub inert: Vec<String>,
@@ -41,6 +42,7 @@ impl Extended {
             "idle_timeout" => self.idle_timeout = values::lifetime_or_off(value)?,
             "lru_crawler" => self.no_sweep = false,
             "no_lru_crawler" => self.no_sweep = true,
+            "track_sizes" => self.track_sizes = true,
             _ if INERT.split(' ').any(|inert| inert == name) => self.inert.push(format!("-o {name}")),
             _ if name.starts_with("ssl_") => set_tls(self.tls.get_or_insert_default(), name, value)?,
             _ if name.starts_with("ext_") => return lacking("extstore (storage on disk)"),

@@ -6,6 +6,7 @@ use std::convert::Infallible;
 use std::path::PathBuf;
 
 use clap::{ArgAction, Args};
+use itertools::Itertools;
 
 use crate::config::address::{self, Address};
 use crate::config::{settings, values};
@@ -19,7 +20,7 @@ const SECURITY: &str = "memcached's options: security";
 const PROCESS: &str = "memcached's options: process";
 
 const EXTENDED: &str = "\
-Comma-separated: idle_timeout=SECONDS, no_lru_crawler, and for -Z: ssl_chain_cert=FILE, ssl_key=FILE, \
+Comma-separated: idle_timeout=SECONDS, no_lru_crawler, track_sizes, and for -Z: ssl_chain_cert=FILE, ssl_key=FILE, \
 ssl_keyformat=PEM|DER, ssl_ca_cert=FILE, ssl_verify_mode=0..3, ssl_min_version=0..3, ssl_ciphers=LIST, \
 ssl_session_cache. Options that tune memcached's internals are accepted and do nothing";
 
@@ -123,6 +124,10 @@ pub struct Flags {
     /// Log more; -vv logs more still
     #[arg(short, long, action = ArgAction::Count, help_heading = PROCESS)]
     pub verbose: u8,
+    /// Count commands by the part of the key before this character, for stats detail
+    #[arg(short = 'D', value_name = "CHAR", value_parser = delimiter, help_heading = PROCESS)]
+    #[arg(allow_hyphen_values = true)]
+    pub prefix_delimiter: Option<u8>,
     #[arg(short = 'o', long, value_name = "OPTIONS", help = EXTENDED, help_heading = PROCESS)]
     pub extended: Vec<String>,
     /// Print the licence
@@ -144,8 +149,6 @@ pub struct Flags {
     max_reqs_per_event: Option<String>,
     #[arg(short = 'N', long, alias = "napi_ids", hide = true)]
     napi_ids: Option<String>,
-    #[arg(short = 'D', hide = true, allow_hyphen_values = true)]
-    prefix_delimiter: Option<String>,
     #[arg(short = 'L', long, hide = true)]
     enable_largepages: bool,
     #[arg(short = 'k', long, hide = true)]
@@ -166,7 +169,6 @@ impl Flags {
             ("-n", self.slab_min_size.is_some()),
             ("-R", self.max_reqs_per_event.is_some()),
             ("-N", self.napi_ids.is_some()),
-            ("-D", self.prefix_delimiter.is_some()),
             ("-L", self.enable_largepages),
             ("-k", self.lock_memory),
             ("-W", self.disable_watch),
@@ -188,6 +190,10 @@ fn port(text: &str) -> values::Result<u16> {
 fn mode(text: &str) -> values::Result<u32> {
     let mode = u32::from_str_radix(text.trim(), 8).ok().filter(|mode| *mode <= 0o777);
     mode.ok_or("write permissions in octal, such as 660".into())
+}
+
+fn delimiter(text: &str) -> values::Result<u8> {
+    text.trim().bytes().exactly_one().or(Err("write one ASCII character, such as :".into()))
 }
 
 fn memory(text: &str) -> values::Result<usize> {

@@ -34,7 +34,7 @@ impl Listeners {
     pub fn bind_unix(&mut self, plan: &Plan, flags: &Flags) -> Result<()> {
         for listen in plan.settings.listen.iter().flatten() {
             if let Endpoint::Unix(path) = &listen.endpoint {
-                let bound = Listener::unix(path, flags.unix_mask);
+                let bound = Listener::unix(path, flags.unix_mask, flags.listen_backlog);
                 self.cache.push(bound.with_context(|| format!("cannot listen on {}", path.display()))?);
             }
         }

@@ -65,6 +65,8 @@ impl Plan {
             max_connections: flags.conn_limit.unwrap_or(defaults.max_connections),
             idle_timeout: extended.idle_timeout,
             verbosity: flags.verbose,
+            prefix_delimiter: flags.prefix_delimiter,
+            track_sizes: extended.track_sizes,
         };
         let store = StoreOptions {
             memory: settings.memory(),

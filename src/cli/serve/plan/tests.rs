@@ -41,12 +41,11 @@ fn the_last_repeat_wins_and_lists_grow() {
     }
     assert_eq!(plan("--eviction lfu -M").unwrap().store.policy, Policy::Ttl);
     assert_eq!(plan("-M --eviction lfu").unwrap().store.policy, Policy::Lfu);
-    let plan =
-        plan("-l a,b -o idle_timeout=3 -l c -C -C --extended=no_lru_crawler,track_sizes -R 5").unwrap();
+    let plan = plan("-l a,b -o idle_timeout=3 -l c -C -C --extended=no_lru_crawler,modern -R 5").unwrap();
     assert_eq!(plan.addresses, Addresses::Named(Listen::list("a,b,c").unwrap()));
     assert_eq!(plan.server.idle_timeout, Some(Duration::from_secs(3)));
     assert!(!plan.store.sweep && !plan.store.cas_enabled);
-    assert_eq!(plan.inert, ["-R", "-o track_sizes"]);
+    assert_eq!(plan.inert, ["-R", "-o modern"]);
 }
 
 #[test]
