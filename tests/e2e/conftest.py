@@ -53,6 +53,27 @@ def larder(start_larder):
     return start_larder()
 
 
+@pytest.fixture(scope="module")
+def shared_larder():
+    with harness.Larder() as server:
+        yield server
+        assert "panicked at" not in server.log
+
+
+@pytest.fixture
+def empty_larder(shared_larder):
+    """Quicker than `larder`: one server for the whole file, flushed before each test."""
+    with shared_larder.connect() as wire:
+        assert wire.ask("flush_all") == b"OK"
+    return shared_larder
+
+
+@pytest.fixture
+def wire(empty_larder, cleanup):
+    """A raw connection to `empty_larder`."""
+    return cleanup(empty_larder.connect())
+
+
 @pytest.fixture
 def memcached(cleanup):
     return cleanup(harness.Memcached())

@@ -38,11 +38,14 @@ class Wire:
             raise EOFError(f"closed after {len(data)} of {length} bytes: {data[:200]!r}")
         return data
 
-    def line(self) -> bytes:
+    def raw_line(self) -> bytes:
         line = self._reader.readline()
         if not line.endswith(b"\n"):
             raise EOFError(f"closed after {line[:200]!r}")
-        return line.removesuffix(b"\n").removesuffix(b"\r")
+        return line
+
+    def line(self) -> bytes:
+        return self.raw_line().removesuffix(b"\n").removesuffix(b"\r")
 
     def ask(self, command: Text) -> bytes:
         """Sends one command, adding its last CRLF, and returns the first line of the reply."""
