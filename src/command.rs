@@ -54,6 +54,8 @@ pub struct Read {
     pub vivify: Option<Ttl>,
     /// Win the right to recache if less than this remains.
     pub recache_within: Option<Ttl>,
+    /// Judge that by the TTL that `touch` replaces.
+    pub recache_before_touch: bool,
     /// The token to give a placeholder; [`Cas::NONE`] picks one.
     pub new_cas: Cas,
 }
@@ -169,6 +171,7 @@ pub enum Outcome<'a> {
         value: u64,
         cas: Cas,
         expires: Time,
+        expired_before: Time,
     },
     NotFound,
     /// The mode's condition did not hold.

@@ -43,6 +43,8 @@ pub struct MetaStyle {
 struct Flags {
     /// A bit for each letter, counted from `A`.
     seen: u64,
+    /// The letters that came before `T`. Flags take effect in their order.
+    ttl_follows: u64,
     compare: Option<Cas>,
     new_cas: Cas,
     ttl: Option<Ttl>,
@@ -74,7 +76,10 @@ impl Flags {
                 b'O' => return Err(Refusal::new("CLIENT_ERROR opaque token too long")),
                 b'C' => flags.compare = Some(Cas(number(token).ok_or(BAD_TOKEN)?)),
                 b'E' => flags.new_cas = Cas(number(token).ok_or(BAD_TOKEN)?),
-                b'T' => flags.ttl = Some(expiry(token).ok_or(BAD_TOKEN)?),
+                b'T' => {
+                    flags.ttl = Some(expiry(token).ok_or(BAD_TOKEN)?);
+                    flags.ttl_follows = flags.seen;
+                }
                 b'N' => flags.vivify = Some(expiry(token).ok_or(BAD_TOKEN)?),
                 b'R' => {
                     flags.recache = Some(expiry(token).ok_or(BAD_TOKEN)?).filter(|&ttl| ttl != Ttl::FOREVER)
@@ -98,6 +103,17 @@ impl Flags {
     #[inline]
     fn has(&self, letter: u8) -> bool {
         self.seen & 1 << (letter - b'A') != 0
+    }
+
+    #[inline]
+    fn precedes_ttl(&self, letter: u8) -> bool {
+        self.ttl_follows & 1 << (letter - b'A') != 0
+    }
+
+    /// The TTL of an item that `N` creates.
+    #[inline]
+    fn created_ttl(&self) -> Option<Ttl> {
+        if self.precedes_ttl(b'N') { self.ttl } else { self.vivify }
     }
 
     #[inline]
@@ -141,8 +157,9 @@ pub fn get(words: Words<'_>) -> Result<Request<'_>, Refusal> {
             meta: true,
             peek: flags.has(b'u'),
             touch: flags.ttl,
-            vivify: flags.vivify,
+            vivify: flags.created_ttl(),
             recache_within: flags.recache,
+            recache_before_touch: flags.precedes_ttl(b'R'),
             new_cas: flags.new_cas,
         }))
     })
@@ -169,7 +186,7 @@ pub fn arithmetic(words: Words<'_>) -> Result<Request<'_>, Refusal> {
                 Some(_) => return Err(Refusal::new("CLIENT_ERROR invalid mode for ma M token")),
             },
             delta: flags.delta.unwrap_or(1),
-            create: flags.vivify.map(|ttl| (flags.initial, ttl)),
+            create: flags.created_ttl().map(|ttl| (flags.initial, ttl)),
             touch: flags.ttl,
             compare: flags.compare,
             new_cas: flags.new_cas,
@@ -222,9 +239,9 @@ pub fn write(out: &mut Output, meta: MetaStyle, flags: &[u8], key: &[u8], outcom
     // What each outcome has to show, and the letters that may show it.
     let (code, item, letters): (_, _, &[u8]) = match outcome {
         Outcome::Found(item) => (b"HD", *item, b"cfhlst"),
-        Outcome::Counted { value, cas, expires } => {
+        Outcome::Counted { value, cas, expires, expired_before } => {
             let value = digits.format(value).as_bytes().into();
-            (b"HD", Item { value, cas, expires, expired_before: expires, ..nothing }, b"ct")
+            (b"HD", Item { value, cas, expires, expired_before, ..nothing }, b"ct")
         }
         Outcome::Stored { cas, .. } => (b"HD", Item { cas, ..nothing }, b"cs"),
         Outcome::Deleted => (b"HD", nothing, b""),

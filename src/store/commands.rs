@@ -217,7 +217,8 @@ impl Shard {
             let cas = self.next_cas(count.wants_cas, count.new_cas);
             (initial, Attributes { cas, ..self.written(key, Source::Client, ttl, now) })
         };
-        if let Some(ttl) = count.touch {
+        let expired_before = attributes.expires;
+        if let Some(ttl) = count.touch.filter(|_| old.is_some()) {
             attributes.expires = self.bounded(now.after(ttl), &attributes);
         }
         self.fills.cancel(key, &self.routes);
@@ -226,7 +227,7 @@ impl Shard {
             // A counter is read by being counted.
             self.log.record_mut(at).note_use(now);
         }
-        Outcome::Counted { value, cas: attributes.cas, expires: attributes.expires }
+        Outcome::Counted { value, cas: attributes.cas, expires: attributes.expires, expired_before }
     }
 }
 

@@ -113,9 +113,6 @@ impl Shard {
         let attributes = Attributes { cas, won: true, ..self.written(key, Source::Placeholder, ttl, now) };
         self.counters.total_items += 1;
         let at = self.put(key, None, ValueRef::default(), &attributes, now);
-        if let Some(ttl) = read.touch {
-            self.set_expiry(at, now.after(ttl));
-        }
         reply(Outcome::Found(&Item { recache: Recache::ThisClient, ..self.item(at, now) }));
         if !read.peek {
             self.log.record_mut(at).note_use(now);
@@ -141,7 +138,10 @@ impl Shard {
         });
         let mut item = self.item(at, now);
         item.expired_before = before.unwrap_or(item.expires);
-        let running_out = |within: Ttl| item.expires != Time::NEVER && item.expires < now.after(within);
+        let running_out = |within: Ttl| {
+            let expires = if read.recache_before_touch { item.expired_before } else { item.expires };
+            expires != Time::NEVER && expires < now.after(within)
+        };
         let wins = read.meta
             && item.recache == Recache::Nobody
             && (item.stale || read.recache_within.is_some_and(running_out));

@@ -90,7 +90,9 @@ def meta_command(rng, side):
     }[verb] + ["q", "Oxyz", f"T{rng.choice([0, 10_000, 50_000])}", f"C{side.token(rng, key)}"]
     if key in COUNTERS:
         options = [option for option in options if option not in ("s", "MA", "I", "I x", "R20000")]
-    chosen = " ".join(dict.fromkeys(" ".join(rng.sample(options, rng.randint(0, 4))).split()))
+    picked = dict.fromkeys(" ".join(rng.sample(options, rng.randint(0, 4))).split())
+    # memcached shows no TTL for an item that a later N creates.
+    chosen = " ".join(sorted(picked, key=lambda flag: flag == "t" and "N10000" in picked))
     length, block = (b" %d" % len(value), value + b"\r\n") if verb == "ms" else (b"", b"")
     return b"%b %b%b k %b\r\n%b" % (verb.encode(), key, length, chosen.encode(), block)
 

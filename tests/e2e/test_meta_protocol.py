@@ -23,6 +23,10 @@ SCRIPTS = {
         ms k 1 T100|a => HD
         mg k t T500 => HD t~100
         mg k T900 t => HD t~900
+        mg k T100 R50|mg k R50 T10|mg k R50 T900 => HD|HD|HD W
+        mg a N30 T100 t|mg b T100 N30 t => HD t~100 W|HD t~30 W
+        ma c N30 T100 t|ma d T100 N30 t => HD t~100|HD t~30
+        ma c t T500|mg c t => HD t~100|HD t~500
     """,
     "q hides only the usual outcome": """
         mg k q v =>
