@@ -79,10 +79,8 @@ impl Batch {
                 self.deliver(position, Err(error.clone()));
             }
         }
-        match &self.outage {
-            _ if self.answered => loader.note_answer(),
-            Some(error) if !blameless => loader.note_outage(error),
-            _ => {}
+        if let Some(error) = self.outage.as_ref().filter(|_| !self.answered && !blameless) {
+            loader.note_outage(error);
         }
         let counts = &mut route.tally().counts;
         counts.absent += self.absent;
@@ -92,7 +90,11 @@ impl Batch {
 
     fn deliver(&mut self, position: usize, answer: Result<Answer, Error>) {
         let Some(flight) = self.flights.get_mut(position).and_then(Option::take) else { return };
-        self.answered |= !matches!(&answer, Err(error) if error.fault == Fault::Outage);
+        if !self.answered && !matches!(&answer, Err(error) if error.fault == Fault::Outage) {
+            // Before the reader hears of it, or its next misses could still find the breaker open.
+            self.route.loader.note_answer();
+            self.answered = true;
+        }
         let fetched = match answer {
             Ok(Answer::Found { value, etag }) => Fetched::Found { value, etag },
             Ok(Answer::Unchanged) => {

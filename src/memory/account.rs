@@ -67,10 +67,17 @@ impl Account {
     }
 
     /// Takes `bytes` as soon as they fit, in order of arrival. An empty account admits anything.
-    pub async fn reserve(self: &Arc<Self>, bytes: usize) -> Charge {
+    ///
+    /// `evict` pays for them, which can make `orphans` of values that are being sent. So whoever is
+    /// first in line waits for the last eviction's readers, or a burst would have them all closed.
+    pub async fn reserve(self: &Arc<Self>, bytes: usize, orphans: &Account, evict: impl FnOnce()) -> Charge {
         let _first = self.line.lock().await;
         self.until(|held| held == 0 || held + bytes <= self.share()).await;
-        self.charge(bytes)
+        orphans.relief().await;
+        orphans.expect_values_of(bytes);
+        let charge = self.charge(bytes);
+        evict();
+        charge
     }
 
     /// Waits until the account is within its share.

@@ -37,13 +37,11 @@ impl Room {
     /// Waits for `bytes` of the loads' share, for memory that a driver allocates by itself.
     /// A load that waits while it holds a reservation can block itself: take one, for all it needs.
     pub async fn reserve(&self, bytes: usize) -> Charge {
-        self.memory.orphans.relief().await;
         if bytes < INLINE_LIMIT {
+            self.memory.orphans.relief().await;
             return self.memory.loads.charge(0);
         }
-        let charge = self.memory.loads.reserve(bytes).await;
-        (self.evict)();
-        charge
+        self.memory.loads.reserve(bytes, &self.memory.orphans, &*self.evict).await
     }
 
     /// Waits for room for a value of `len` bytes, or of `max_size` if the length is unknown.
