@@ -62,6 +62,9 @@ impl Config {
         doubts: &mut Vec<Problem>,
     ) -> table::Result<Config> {
         top.allow_only(&[&Settings::KEYS[..], &["backend", "route"]].concat())?;
+        if top.entries().next().is_none() {
+            doubts.push(Problem { at: 0, message: "the file sets nothing, so there are no routes".into() });
+        }
         let settings = Settings::from_table(top, folder)?;
         let in_force = overrides.clone().or(settings.clone());
 

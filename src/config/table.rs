@@ -8,6 +8,9 @@ use toml::de::{DeTable, DeValue};
 
 use super::variables::{Variables, expand};
 
+/// What web pages and word processors put in place of spaces and quotes.
+const LOOKALIKES: [char; 5] = ['\u{a0}', '\u{2018}', '\u{2019}', '\u{201c}', '\u{201d}'];
+
 /// A mistake and its fix, at a byte offset of the file.
 #[derive(Debug)]
 pub struct Problem {
@@ -33,9 +36,15 @@ pub struct Table<'a> {
 
 /// Parses a whole file. The parser's own rendering of an error quotes the line, which may hold a password.
 pub fn parse(text: &str) -> Result<DeValue<'_>> {
-    let problem = |error: toml::de::Error| Problem {
-        at: error.span().map_or(0, |span| span.start),
-        message: format!("not valid TOML: {}; write each setting once, as name = \"value\"", error.message()),
+    let problem = |error: toml::de::Error| {
+        let at = error.span().map_or(0, |span| span.start);
+        let line = text.get(at..).and_then(|rest| rest.lines().next()).unwrap_or_default();
+        let fix = if line.contains(LOOKALIKES) {
+            "the line has a no-break space or a curly quote; retype it with plain ones"
+        } else {
+            "write each setting once, as name = \"value\""
+        };
+        Problem { at, message: format!("not valid TOML: {}; {fix}", error.message()) }
     };
     Ok(DeValue::Table(DeTable::parse(text).map_err(problem)?.into_inner()))
 }

@@ -103,6 +103,8 @@ fn each_mistake_names_its_line_and_its_fix() {
         (edited("memory", "memroy"), 1, "did you mean `memory`?"),
         (edited("\"1GiB\"", "1024"), 1, "with its unit"),
         (edited("\"1GiB\"", "1GiB"), 1, "name = \"value\""),
+        (edited("eviction ", "eviction\u{a0}"), 2, "no-break space"),
+        (edited("\"lfu\"", "\u{201c}lfu\u{201d}"), 2, "curly quote"),
         (edited("\"lfu\"", "\"random\""), 2, "lru, lfu, fifo, ttl"),
         (edited(":8080", ""), 3, "a host and a port"),
         (edited("[backend.db]", "[backend]"), 6, "[backend.db]"),
@@ -204,4 +206,5 @@ fn settings_that_do_nothing_are_warned_of() {
     assert_eq!(warnings.len(), 2);
     assert!(warnings[0].contains(":23: route.users.prefetch: no route matches rec:{id}"), "{warnings:?}");
     assert!(warnings[1].contains(":38: route.posters.publish"), "{warnings:?}");
+    assert!(parse("").unwrap().warnings[0].contains("sets nothing"));
 }
