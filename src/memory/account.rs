@@ -4,7 +4,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed, Ordering::SeqCst};
 
-use tokio::sync::{Mutex, Notify, OwnedMutexGuard};
+use tokio::sync::{Mutex, Notify};
 
 #[derive(Default)]
 pub struct Account {
@@ -14,13 +14,6 @@ pub struct Account {
     waiting: AtomicUsize,
     freed: Notify,
     line: Mutex<()>,
-    turn: Arc<Mutex<()>>,
-}
-
-/// The right to finish one value although the share is used up. Without it, partial values could
-/// fill the share and wait for each other for ever.
-pub struct Turn {
-    _held: OwnedMutexGuard<()>,
 }
 
 impl Account {
@@ -39,7 +32,7 @@ impl Account {
         self.freed.notify_waiters();
     }
 
-    /// How far ordinary use may pass the share: by the value that has the turn, and some slack.
+    /// How far ordinary use may pass the share: by one value, and some slack.
     #[inline]
     pub fn overdraft(&self) -> usize {
         self.largest_value.load(Relaxed) + self.share() / 4
@@ -83,15 +76,6 @@ impl Account {
     /// Waits until the account is within its share.
     pub async fn relief(&self) {
         self.until(|held| held <= self.share()).await;
-    }
-
-    /// Waits until the account is within its share, or it is this caller's turn to pass it.
-    pub async fn relief_or_turn(self: Arc<Self>) -> Option<Turn> {
-        tokio::select! {
-            biased;
-            () = self.relief() => None,
-            guard = self.turn.clone().lock_owned() => Some(Turn { _held: guard }),
-        }
     }
 
     async fn until(&self, fits: impl Fn(usize) -> bool) {

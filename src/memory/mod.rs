@@ -7,6 +7,7 @@
 mod account;
 mod pool;
 mod prefetch;
+mod turns;
 mod value;
 
 use std::ops::{Deref, DerefMut};
@@ -15,9 +16,10 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 
-pub use account::{Account, Charge, Turn};
+pub use account::{Account, Charge};
 use pool::{Extent, Pool};
 pub use prefetch::{CACHE_LINE, prefetch};
+pub use turns::{Turn, Turns};
 pub use value::{INLINE_LIMIT, Pages, Value, ValueRef, ValueWriter};
 
 /// The unit of segments and of the index.
@@ -39,6 +41,8 @@ pub struct Memory {
     pub clients: Arc<Account>,
     /// Values that only a reader keeps alive.
     pub orphans: Arc<Account>,
+    /// Who may go on receiving something large while clients are crowded.
+    pub turns: Arc<Turns>,
     pools: Mutex<Pools>,
 }
 
@@ -74,6 +78,7 @@ impl Memory {
             loads: Arc::default(),
             clients: Arc::default(),
             orphans: Arc::default(),
+            turns: Arc::default(),
             pools: Mutex::default(),
         };
         memory.set_limit(limit);
@@ -92,6 +97,13 @@ impl Memory {
         let clients = (limit / 4).min(12 * MIB + limit / 16).max(4 * MIB);
         self.clients.set_share(clients);
         self.orphans.set_share(clients);
+        self.turns.set_share(clients / 2);
+    }
+
+    /// Whether clients have taken the half of their share that is not kept for [`Turns`].
+    #[inline]
+    pub fn clients_are_crowded(&self) -> bool {
+        self.clients.held() > self.clients.share() / 2
     }
 
     /// Bytes that count against the limit. Orphans beyond their share do not: evicting would only

@@ -1,12 +1,13 @@
 //! Every open connection: their number, their traffic, and closing those that do harm.
 //!
 //! A connection that has to wait says how much memory it is holding. When clients together hold
-//! more than their share, the ones that have made no headway for longest are closed.
+//! more than their share, the ones that have made no headway for longest are closed. One that waits
+//! for its turn to be read is not to blame, and goes only when nothing else keeps the memory bound.
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::os::fd::{AsRawFd, RawFd};
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
@@ -23,6 +24,8 @@ use crate::memory::{Account, Memory};
 
 /// How long a connection may hold memory that others need, without making headway.
 const GRACE: Duration = Duration::from_millis(500);
+/// The same when waiting that long would break the memory bound.
+const SHORT_GRACE: Duration = Duration::from_millis(30);
 /// Headway is this many bytes, so that a trickle does not count.
 const HEADWAY: u64 = 16 << 10;
 const PATROL_EVERY: Duration = Duration::from_millis(25);
@@ -56,6 +59,15 @@ pub struct ClientReport {
     pub stalled: bool,
 }
 
+/// What a connection that holds memory is waiting for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Waiting {
+    ForPeer,
+    ForTurn,
+    /// For its peer, in memory that its turn has promised. It answers for that itself.
+    WithTurn,
+}
+
 /// What a connection publishes. Only its own task writes the counters.
 struct Slot {
     descriptor: RawFd,
@@ -70,12 +82,19 @@ struct Slot {
     /// Bytes held in buffers and uploads, and in values shared with the store.
     buffers: AtomicUsize,
     values: AtomicUsize,
+    /// A [`Waiting`].
+    waiting: AtomicU8,
     /// Milliseconds since the registry began, and the bytes moved, at the last headway.
     headway_at: AtomicU64,
     headway_bytes: AtomicU64,
 }
 
 impl Slot {
+    #[inline]
+    fn is(&self, waiting: Waiting) -> bool {
+        self.waiting.load(Relaxed) == waiting as u8
+    }
+
     fn add_to(&self, traffic: &mut Traffic, combine: fn(u64, u64) -> u64) {
         traffic.bytes_read = combine(traffic.bytes_read, self.bytes_read.load(Relaxed));
         traffic.bytes_written = combine(traffic.bytes_written, self.bytes_written.load(Relaxed));
@@ -98,6 +117,18 @@ struct Registry {
     /// Counts that the open connections' own are added to.
     base: Traffic,
     complained: Option<Instant>,
+}
+
+impl Registry {
+    fn note_stall_kick(&mut self) {
+        self.base.stall_kicks += 1;
+        if self.complained.is_none_or(|when| when.elapsed() > COMPLAIN_EVERY) {
+            self.complained = Some(Instant::now());
+            warn!(
+                "closing connections that hold memory while they neither read their replies nor finish their commands"
+            );
+        }
+    }
 }
 
 pub struct Clients {
@@ -145,6 +176,7 @@ impl Clients {
             yields: 0.into(),
             buffers: 0.into(),
             values: 0.into(),
+            waiting: (Waiting::ForPeer as u8).into(),
             headway_at: 0.into(),
             headway_bytes: 0.into(),
         });
@@ -192,39 +224,53 @@ impl Clients {
         base.idle_kicks += idle.filter(|slot| slot.close()).count() as u64;
     }
 
+    fn millis(&self) -> u64 {
+        self.began.elapsed().as_millis() as u64
+    }
+
+    fn stalled_for(&self, slot: &Slot) -> Duration {
+        Duration::from_millis(self.millis().saturating_sub(slot.headway_at.load(Relaxed)))
+    }
+
     /// Closes the longest stalled of those that hold `account`'s memory, until it has room again.
-    fn shed(&self, account: &Account, held_by: fn(&Slot) -> usize) {
-        if !account.is_over() {
+    /// Past the `brink`, waiting out the grace would break the memory bound.
+    fn shed(&self, account: &Account, brink: usize, held_by: fn(&Slot) -> usize) {
+        let mut held = account.held();
+        if held <= account.share() {
             return;
         }
-        let grace = if is_far_over(account) { Duration::ZERO } else { GRACE };
-        let cutoff = self.began.elapsed().saturating_sub(grace).as_millis() as u64;
-        let Registry { open, base, complained, .. } = &mut *self.registry.lock();
-        let mut holders: Vec<_> = open.values().filter(|slot| held_by(slot) > 0).collect();
-        holders.sort_by_cached_key(|slot| (!slot.closing.load(Relaxed), slot.headway_at.load(Relaxed)));
-        // Without grace, take only what brings it back from the brink.
-        let target = if grace.is_zero() { account.share() } else { account.share() * 3 / 4 };
-        let (mut excess, before) = (account.held().saturating_sub(target), base.stall_kicks);
-        for slot in holders {
-            if excess == 0 || (slot.headway_at.load(Relaxed) > cutoff && !slot.closing.load(Relaxed)) {
+        // The less a connection is to blame, the more must be held before it is closed.
+        let past_brink = held > brink;
+        let spared_below = |slot: &Slot| match self.stalled_for(slot) {
+            _ if slot.closing.load(Relaxed) => 0,
+            _ if slot.is(Waiting::WithTurn) => usize::MAX,
+            stalled if slot.is(Waiting::ForPeer) && stalled > GRACE => account.share() * 3 / 4,
+            stalled if slot.is(Waiting::ForPeer) && stalled > SHORT_GRACE && past_brink => {
+                brink - account.overdraft() / 2
+            }
+            _ => brink,
+        };
+        let registry = &mut *self.registry.lock();
+        let holders = registry.open.values().filter(|slot| held_by(slot) > 0);
+        let mut holders: Vec<_> =
+            holders.map(|slot| (spared_below(slot), slot.headway_at.load(Relaxed), slot.clone())).collect();
+        holders.sort_unstable_by_key(|&(spared_below, since, _)| (spared_below, since));
+        for (spared_below, _, slot) in holders {
+            if held <= spared_below {
                 break;
             }
-            excess = excess.saturating_sub(held_by(slot));
-            base.stall_kicks += u64::from(slot.close());
-        }
-        if base.stall_kicks > before && complained.is_none_or(|when| when.elapsed() > COMPLAIN_EVERY) {
-            *complained = Some(Instant::now());
-            warn!(
-                "closing connections that hold memory while they neither read their replies nor finish their commands"
-            );
+            held = held.saturating_sub(held_by(&slot));
+            if slot.close() {
+                registry.note_stall_kick();
+            }
         }
     }
-}
 
-/// So far over its share that waiting out the grace would break the memory bound.
-#[inline]
-fn is_far_over(account: &Account) -> bool {
-    account.held() > account.share() + account.overdraft()
+    #[inline]
+    fn buffers_brink(&self) -> usize {
+        let Memory { clients, turns, .. } = &*self.memory;
+        clients.share() + clients.overdraft() + turns.promised()
+    }
 }
 
 async fn patrol(clients: Weak<Clients>, alarm: Arc<Notify>, idle_timeout: Option<Duration>) {
@@ -232,8 +278,9 @@ async fn patrol(clients: Weak<Clients>, alarm: Arc<Notify>, idle_timeout: Option
     loop {
         let _ = tokio::time::timeout(PATROL_EVERY, alarm.notified()).await;
         let Some(clients) = clients.upgrade() else { return };
-        clients.shed(&clients.memory.clients, |slot| slot.buffers.load(Relaxed));
-        clients.shed(&clients.memory.orphans, |slot| slot.values.load(Relaxed));
+        let Memory { clients: buffers, orphans, .. } = &*clients.memory;
+        clients.shed(buffers, clients.buffers_brink(), |slot| slot.buffers.load(Relaxed));
+        clients.shed(orphans, orphans.share() + orphans.overdraft(), |slot| slot.values.load(Relaxed));
         if let Some(timeout) = idle_timeout.filter(|_| checked.elapsed() > IDLE_CHECK_EVERY) {
             checked = Instant::now();
             clients.close_idle(timeout);
@@ -286,19 +333,34 @@ impl Client {
         bump(&self.slot.yields, 1);
     }
 
-    /// Says what the connection holds while it waits for its peer or for room: bytes that it has
-    /// charged to the clients' account, and bytes of values that it keeps alive.
+    pub fn stalled_for(&self) -> Duration {
+        self.clients.stalled_for(&self.slot)
+    }
+
+    /// Counts a connection that is closing itself for having stalled.
+    pub fn note_stall_kick(&self) {
+        self.clients.registry.lock().note_stall_kick();
+    }
+
+    /// Says what the connection holds while it waits for its peer: bytes that it has charged to
+    /// the clients' account, and bytes of values that it keeps alive.
     #[inline]
     pub fn hold(&self, buffers: usize, values: usize) {
+        self.hold_while(Waiting::ForPeer, buffers, values);
+    }
+
+    #[inline]
+    pub fn hold_while(&self, waiting: Waiting, buffers: usize, values: usize) {
         let slot = &*self.slot;
         let held_before = slot.buffers.load(Relaxed) + slot.values.load(Relaxed) > 0;
         if buffers + values > 0 {
             let moved = slot.bytes_read.load(Relaxed) + slot.bytes_written.load(Relaxed);
-            if !held_before || moved - slot.headway_bytes.load(Relaxed) >= HEADWAY {
+            if !held_before || !slot.is(waiting) || moved - slot.headway_bytes.load(Relaxed) >= HEADWAY {
                 slot.headway_bytes.store(moved, Relaxed);
-                slot.headway_at.store(self.clients.began.elapsed().as_millis() as u64, Relaxed);
+                slot.headway_at.store(self.clients.millis(), Relaxed);
+                slot.waiting.store(waiting as u8, Relaxed);
             }
-            if is_far_over(&self.clients.memory.clients) {
+            if self.clients.memory.clients.held() > self.clients.buffers_brink() {
                 self.clients.alarm.notify_one();
             }
         } else if !held_before {

@@ -4,6 +4,6 @@ mod clients;
 mod listener;
 mod transport;
 
-pub use clients::{Client, ClientReport, Clients, Traffic};
+pub use clients::{Client, ClientReport, Clients, Traffic, Waiting};
 pub use listener::{Accepted, Acceptor, Endpoint, Listener};
 pub use transport::Transport;

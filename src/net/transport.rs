@@ -9,7 +9,7 @@ pub trait Transport: AsyncRead + AsyncWrite + Unpin + Send + 'static {
     /// on, such as pymemcache, would otherwise hold its next command back for 40 ms.
     fn acknowledge(&self) {}
 
-    /// About how much memory the stream itself holds while it cannot send.
+    /// About how much memory the stream itself holds in the middle of a command or a reply.
     fn backlog(&self) -> usize {
         0
     }
@@ -32,6 +32,8 @@ impl Transport for TlsStream<Box<dyn Transport>> {
     fn backlog(&self) -> usize {
         /// rustls's limit on records that wait to be sent.
         const SEND_BUFFER: usize = 64 << 10;
-        if self.get_ref().1.wants_write() { SEND_BUFFER } else { 0 }
+        /// A record as it arrived, and another decrypted.
+        const RECEIVE_BUFFERS: usize = 36 << 10;
+        RECEIVE_BUFFERS + if self.get_ref().1.wants_write() { SEND_BUFFER } else { 0 }
     }
 }

@@ -12,21 +12,22 @@ use std::task::{self, Poll, ready};
 use std::time::{Duration, Instant};
 
 use bytes::Buf;
-use futures_util::FutureExt;
-use futures_util::future::BoxFuture;
 use tokio::io::{AsyncWriteExt, ReadBuf};
 
 use super::Context;
-use super::input::{Input, SMALL_INPUT};
+use super::input::Input;
 use super::session::{Moment, Session, Stop};
+use super::turn::TurnState;
 use crate::clock::Time;
-use crate::memory::{Charge, Turn};
+use crate::memory::Charge;
 use crate::net::{Client, Transport};
 use crate::protocol::Output;
 
 /// One read's worth of commands, and of a large value.
 const READ_SIZE: usize = 64 << 10;
 const UPLOAD_READ_SIZE: usize = 256 << 10;
+/// While clients are crowded. Every connection may end up keeping a few of these.
+const CROWDED_READ_SIZE: usize = 4 << 10;
 /// Slices in one vectored write.
 const SLICES: usize = 128;
 /// A connection that has moved this many bytes, or gone this many rounds, lets the others go first.
@@ -57,8 +58,7 @@ pub struct Connection {
     stop: Stop,
     peer_is_done: bool,
     charge: Charge,
-    room: Option<BoxFuture<'static, Option<Turn>>>,
-    turn: Option<Turn>,
+    turn: TurnState,
 }
 
 enum Next {
@@ -78,8 +78,7 @@ impl Connection {
             stop: Stop::Starved,
             peer_is_done: false,
             charge: context.cache.memory().clients.charge(0),
-            room: None,
-            turn: None,
+            turn: TurnState::Unneeded,
             context,
         }
     }
@@ -103,7 +102,9 @@ impl Connection {
         if scratch.output.has_remaining() {
             self.unsent = scratch.output.take_unsent();
         }
-        self.account();
+        if self.account() && next.is_pending() && tokio::task::coop::has_budget_remaining() {
+            self.turn.check_stall(&self.client, waker)?;
+        }
         next
     }
 
@@ -139,14 +140,23 @@ impl Connection {
             let mut progressed = self.session.resolve(&self.context, out, now, waker) || received > 0;
             if received > 0 || self.stop != Stop::Starved {
                 let (context, session) = (&*self.context, &mut self.session);
+                let mut ran = false;
                 self.stop =
                     self.input.feed(&scratch.input[..received], &context.cache, now, |input, upload| {
                         let (used, stop) = session.run(context, input, upload, out, now, waker);
-                        progressed |= used > 0;
+                        ran = used > 0;
                         (used, stop)
                     });
+                if !self.input.is_large()
+                    || (ran && (self.stop == Stop::Starved || self.session.is_waiting()))
+                {
+                    self.turn.finish();
+                } else if ran {
+                    self.turn.shrink_to(self.input.footprint());
+                }
                 // A load that has only just been asked for has no waker of ours yet.
-                progressed |= self.session.resolve(context, out, now, waker) || self.stop == Stop::Busy;
+                progressed |=
+                    self.session.resolve(context, out, now, waker) || ran || self.stop == Stop::Busy;
             }
             moved += received + out.remaining();
             if out.has_remaining() {
@@ -165,46 +175,45 @@ impl Connection {
         Poll::Ready(Ok(Next::Yield))
     }
 
-    /// Reads into `buffer`. While clients are over their share, it reads little, and a connection
-    /// that is gathering something large waits for room or for its turn.
+    /// Reads into `buffer`. While clients are crowded, it reads little, and a connection that is
+    /// gathering something large waits for its turn.
     #[inline]
     fn poll_read(&mut self, waker: &mut task::Context<'_>, buffer: &mut [u8]) -> Poll<io::Result<usize>> {
-        let clients = &self.context.cache.memory().clients;
-        let mut size = if self.input.is_uploading() { UPLOAD_READ_SIZE } else { READ_SIZE };
-        if !self.input.is_large() {
-            self.turn = None;
-            if clients.is_over() {
-                size = SMALL_INPUT;
-            }
+        let memory = self.context.cache.memory();
+        let size = if self.input.is_large() {
+            ready!(self.turn.poll_leave(memory, self.input.expected(), waker));
+            if self.input.is_uploading() { UPLOAD_READ_SIZE } else { READ_SIZE }
+        } else if memory.clients_are_crowded() {
+            CROWDED_READ_SIZE
         } else {
-            while self.turn.is_none() && (self.room.is_some() || clients.is_over()) {
-                let room = self.room.get_or_insert_with(|| clients.clone().relief_or_turn().boxed());
-                self.turn = ready!(room.poll_unpin(waker));
-                self.room = None;
-            }
-        }
+            READ_SIZE
+        };
         let mut buffer = ReadBuf::new(&mut buffer[..size]);
         ready!(Pin::new(&mut *self.transport).poll_read(waker, &mut buffer))?;
         Poll::Ready(Ok(buffer.filled().len()))
     }
 
     /// Charges what the connection keeps while it waits, and tells the registry if that is for
-    /// its peer to free. Waiting for an origin is not stalling.
+    /// its peer to free, which it returns. Waiting for an origin is not stalling.
     #[inline]
-    fn account(&mut self) {
+    fn account(&mut self) -> bool {
         let blocked = self.unsent.has_remaining() || self.needs_flush;
-        let backlog = if blocked { self.transport.backlog() } else { 0 };
-        let buffers = self.input.footprint() + self.unsent.footprint() + self.session.footprint() + backlog;
+        let mut buffers = self.input.footprint() + self.unsent.footprint() + self.session.footprint();
+        if blocked || buffers > 0 {
+            buffers += self.transport.backlog();
+        }
         self.charge.set(buffers);
-        if blocked || (self.stop == Stop::Starved && !self.session.is_waiting()) {
-            self.client
-                .hold(buffers + self.input.uploaded(), self.unsent.shared() + self.session.values_held());
+        let on_peer = blocked || (self.stop == Stop::Starved && !self.session.is_waiting());
+        if on_peer {
+            let values = self.unsent.shared() + self.session.values_held();
+            self.client.hold_while(self.turn.waiting(), buffers + self.input.uploaded(), values);
         } else {
             self.client.hold(0, 0);
         }
         if buffers > 0 {
             self.context.cache.store().make_room(0, Time::now());
         }
+        on_peer
     }
 }
 

@@ -3,9 +3,10 @@
 use super::session::{Moment, Stop};
 use crate::cache::Cache;
 use crate::memory::{INLINE_LIMIT, Value, ValueRef, ValueWriter};
+use crate::protocol::MAX_LIST_LINE;
 
 /// Any command with a value under the inline limit fits, so those never wait for room.
-pub const SMALL_INPUT: usize = 12 << 10;
+const SMALL_INPUT: usize = 12 << 10;
 
 #[derive(Default)]
 pub struct Input {
@@ -29,7 +30,16 @@ impl Input {
 
     #[inline]
     pub fn is_large(&self) -> bool {
-        self.upload.is_some() || self.kept.len() - self.used > SMALL_INPUT
+        self.upload.is_some() || self.kept.len() - self.used >= SMALL_INPUT
+    }
+
+    /// The most that a large command can come to.
+    pub fn expected(&self) -> usize {
+        match self.upload.as_deref() {
+            Some(Upload::Arriving { len, .. }) => *len,
+            Some(Upload::Whole(value)) => value.as_ref().len(),
+            None => MAX_LIST_LINE,
+        }
     }
 
     /// Heap bytes. An upload's pages charge themselves, as they arrive.

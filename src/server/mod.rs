@@ -12,6 +12,7 @@ mod options;
 mod prefixes;
 mod session;
 mod stats;
+mod turn;
 mod waits;
 
 use std::os::fd::RawFd;
