@@ -181,7 +181,7 @@ impl Database {
         Ok((connection, Lease { database: self, reused, answered: false }))
     }
 
-    /// Keeps the connection if it is sound. `None` means that it had died while idle: try again.
+    /// Keeps the connection if it is sound. `None` means that it went bad while idle: try again.
     fn settle<T>(
         &self,
         mut connection: MySqlConnection,
@@ -190,11 +190,13 @@ impl Database {
     ) -> Option<Result<T, Failure>> {
         let outcome = outcome.map_err(|error| Failure::new(&error, &self.address));
         let failure = outcome.as_ref().err();
-        lease.answered = !failure.is_some_and(Failure::is_lost_connection);
+        lease.answered = !failure.is_some_and(Failure::blames_connection);
         if !lease.answered && lease.reused {
             return None;
         }
-        if failure.is_none_or(|failure| failure.number.is_some() && failure.error.fault != Fault::Outage) {
+        if lease.answered
+            && failure.is_none_or(|failure| failure.number.is_some() && failure.error.fault != Fault::Outage)
+        {
             connection.shrink_buffers();
             self.idle.lock().push((connection, Instant::now()));
         }

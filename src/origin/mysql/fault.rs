@@ -56,9 +56,13 @@ impl Failure {
         matches!(self.number, Some(1267 | 1270 | 1271 | 1292 | 1300 | 1366 | 1525 | 3854 | 3988))
     }
 
-    /// Whether a new connection might do better: this one was closed, killed or timed out while idle.
-    pub(super) fn is_lost_connection(&self) -> bool {
-        self.error.fault == Fault::Outage && matches!(self.number, None | Some(1053 | 1927 | 4031))
+    /// Whether a new connection might do better: this one was closed, killed or timed out while idle,
+    /// or it lacks a privilege, and a later `GRANT` does not reach connections that are already open.
+    pub(super) fn blames_connection(&self) -> bool {
+        match self.number {
+            Some(number) => matches!(number, 1053 | 1927 | 4031 | 1044 | 1142 | 1143 | 1227),
+            None => self.error.fault == Fault::Outage,
+        }
     }
 }
 

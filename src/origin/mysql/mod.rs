@@ -9,6 +9,7 @@ mod database;
 mod fault;
 mod key;
 mod learned;
+mod pieces;
 mod query;
 pub mod schema;
 mod shape;

@@ -34,6 +34,7 @@ struct Text {
 struct Plan {
     shape: Shape,
     usual: Arc<str>,
+    from: String,
 }
 
 impl Text {
@@ -86,14 +87,9 @@ impl Text {
         }
     }
 
-    /// The query as written, unless its rows could be of any size: then it becomes a subquery,
-    /// under a select list that holds back large ones.
-    fn within(&self, shape: &Shape, allowance: usize) -> Arc<str> {
-        if !shape.is_unbounded() {
-            return self.sql.as_str().into();
-        }
+    fn as_subquery(&self) -> String {
         let limit = if self.loosely_ordered { format!("LIMIT {}", i64::MAX) } else { String::new() };
-        format!("SELECT {} FROM ({}\n{limit}) AS result", shape.select_list(allowance), self.sql).into()
+        format!("({}\n{limit}) AS result", self.sql)
     }
 }
 
@@ -105,7 +101,14 @@ impl Query {
     async fn learn(&self) -> Result<Plan, Error> {
         let columns = self.database.columns(&self.text.sql).await?;
         let shape = Shape::learn(&self.database, &columns, columns.len() > 1).await?;
-        Ok(Plan { usual: self.text.within(&shape, FREE_ALLOWANCE), shape })
+        // The query runs as written, unless its rows could be of any size.
+        let from = self.text.as_subquery();
+        let usual = if shape.is_unbounded() {
+            shape.statement(FREE_ALLOWANCE, &[], &from)
+        } else {
+            self.text.sql.clone()
+        };
+        Ok(Plan { shape, usual: usual.into(), from })
     }
 
     /// Runs the query once, with 1 for every capture.
@@ -139,10 +142,9 @@ impl Backend for Query {
             database: &self.database,
             shape: &plan.shape,
             rows: self.rows,
-            sql: &|allowance| match allowance {
-                FREE_ALLOWANCE => plan.usual.clone(),
-                _ => self.text.within(&plan.shape, allowance),
-            },
+            usual: plan.usual.clone(),
+            from: &plan.from,
+            keys: &[],
             params: &self.text.captures.iter().map(param).collect::<Vec<_>>(),
             filter: &|_, _| true,
         };

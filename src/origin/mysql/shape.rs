@@ -11,6 +11,7 @@ use sqlx::mysql::{MySqlColumn, MySqlRow};
 use sqlx::{Column, Row};
 
 use super::cell::{self, Kind};
+use super::pieces::Joined;
 use super::sql::{quote, same_name};
 use super::{Database, TableName, schema};
 use crate::origin::Error;
@@ -24,13 +25,12 @@ pub(super) struct Shape {
     object: bool,
 }
 
-struct Selected {
-    sql: String,
+pub(super) struct Selected {
+    pub sql: String,
     /// `"name":`
     label: String,
-    unbounded: bool,
-    /// MariaDB's JSON, which the wire shows as text.
-    holds_json: bool,
+    /// Its kind, if it can be of any size. MariaDB's JSON, and any piece, look otherwise on the wire.
+    pub unbounded: Option<Kind>,
 }
 
 impl Shape {
@@ -44,41 +44,39 @@ impl Shape {
         }
         let mut columns = Vec::new();
         for column in described {
-            let unbounded = cell::is_unbounded(column);
-            let mut holds_json = false;
-            if let Some(source) = column.origin().table_column()
-                && let Ok(table) = TableName::parse(&source.table, None)
-                && (unbounded
-                    && Kind::of(column) == Kind::Text
-                    && column.type_info().to_string().ends_with("BLOB"))
-                && let Some(definition) = schema::definition(database, &table).await?
-            {
-                holds_json =
-                    schema::json_columns(&definition).iter().any(|name| same_name(name, &source.name));
+            let mut unbounded = cell::is_unbounded(column).then(|| Kind::of(column));
+            if unbounded == Some(Kind::Text) && is_json_on_mariadb(database, column).await? {
+                unbounded = Some(Kind::Json);
             }
             let label = format!("{}:", serde_json::Value::from(column.name()));
-            columns.push(Selected { sql: quote(column.name()), label, unbounded, holds_json });
+            columns.push(Selected { sql: quote(column.name()), label, unbounded });
         }
         Ok(Shape { columns, object })
     }
 
     /// Whether a row could be of any size.
     pub fn is_unbounded(&self) -> bool {
-        self.columns.iter().any(|column| column.unbounded)
+        self.columns.iter().any(|column| column.unbounded.is_some())
     }
 
     /// The columns of the value, then the size of the unbounded ones if there are any.
-    pub fn select_list(&self, allowance: usize) -> String {
-        let unbounded = self.columns.iter().filter(|column| column.unbounded);
+    fn select_list(&self, allowance: usize) -> String {
+        let unbounded = self.columns.iter().filter(|column| column.unbounded.is_some());
         let size = unbounded.map(|column| format!("IFNULL(OCTET_LENGTH({}), 0)", column.sql)).join(" + ");
         let columns = self.columns.iter().map(|column| match &column.sql {
-            sql if column.unbounded => format!("IF({size} <= {allowance}, {sql}, NULL)"),
+            sql if column.unbounded.is_some() => format!("IF({size} <= {allowance}, {sql}, NULL)"),
             sql => sql.clone(),
         });
         columns.chain(self.is_unbounded().then(|| format!("CAST({size} AS UNSIGNED)"))).join(", ")
     }
 
-    /// How many columns [`Shape::select_list`] has.
+    /// Selects the value and then `keys`, holding back rows that are over `allowance`.
+    pub fn statement(&self, allowance: usize, keys: &[&str], from: &str) -> String {
+        let keys = keys.iter().map(|key| format!(", {key}")).join("");
+        format!("SELECT {}{keys} FROM {from}", self.select_list(allowance))
+    }
+
+    /// How many columns come before the keys.
     pub fn width(&self) -> usize {
         self.columns.len() + usize::from(self.is_unbounded())
     }
@@ -86,6 +84,22 @@ impl Shape {
     pub fn is_object(&self) -> bool {
         self.object
     }
+
+    pub fn columns(&self) -> &[Selected] {
+        &self.columns
+    }
+}
+
+/// MariaDB's JSON is text with a binary collation, which the driver names BLOB, and a constraint.
+async fn is_json_on_mariadb(database: &Arc<Database>, column: &MySqlColumn) -> Result<bool, Error> {
+    if let Some(source) = column.origin().table_column()
+        && column.type_info().to_string().ends_with("BLOB")
+        && let Ok(table) = TableName::parse(&source.table, None)
+        && let Some(definition) = schema::definition(database, &table).await?
+    {
+        return Ok(schema::json_columns(&definition).iter().any(|name| same_name(name, &source.name)));
+    }
+    Ok(false)
 }
 
 /// Reads the rows of one result.
@@ -94,6 +108,8 @@ pub(super) struct Reader<'a> {
     allowance: usize,
     size_column: Option<usize>,
     kinds: Vec<Kind>,
+    /// Present if large columns come in pieces.
+    pub joined: Option<Joined>,
 }
 
 /// What a row holds.
@@ -107,7 +123,7 @@ pub(super) enum Content {
 impl<'a> Reader<'a> {
     pub fn new(shape: &'a Shape, allowance: usize) -> Reader<'a> {
         let size_column = shape.is_unbounded().then_some(shape.columns.len());
-        Reader { shape, allowance, size_column, kinds: Vec::new() }
+        Reader { shape, allowance, size_column, kinds: Vec::new(), joined: None }
     }
 
     /// The kinds of all of the result's columns. Call this first for each row.
@@ -116,8 +132,8 @@ impl<'a> Reader<'a> {
         if self.kinds.is_empty() {
             self.kinds.extend(row.columns().iter().map(Kind::of));
             for (kind, column) in self.kinds.iter_mut().zip(&self.shape.columns) {
-                if column.holds_json && *kind == Kind::Text {
-                    *kind = Kind::Json;
+                if let Some(known) = column.unbounded.filter(|_| matches!(kind, Kind::Text | Kind::Binary)) {
+                    *kind = known;
                 }
             }
         }
@@ -149,7 +165,12 @@ impl<'a> Reader<'a> {
         if self.shape.object {
             return self.write_json(row, out);
         }
-        self.kinds[0].write_text(cell::raw(row, 0).unwrap_or_default(), out)
+        self.kinds[0].write_text(self.cell(row, 0).unwrap_or_default(), out)
+    }
+
+    fn cell<'b>(&'b self, row: &'b MySqlRow, index: usize) -> Option<&'b [u8]> {
+        let sent = cell::raw(row, index)?;
+        Some(self.joined.as_ref().and_then(|joined| joined.column(index)).unwrap_or(sent))
     }
 
     /// Writes the row as JSON: an object, or its one column.
@@ -159,7 +180,7 @@ impl<'a> Reader<'a> {
                 out.write_all(if index == 0 { b"{" } else { b"," })?;
                 out.write_all(column.label.as_bytes())?;
             }
-            match cell::raw(row, index) {
+            match self.cell(row, index) {
                 Some(bytes) => kind.write_json(bytes, out)?,
                 None => out.write_all(b"null")?,
             }

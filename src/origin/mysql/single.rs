@@ -1,7 +1,7 @@
 //! Reading one key's value, of any size, within the memory budget.
 //!
 //! The first attempt reserves nothing, and only measures a value that turns out large. The next
-//! reserves room for the value and for the driver's copy of its largest row.
+//! reserves room for the value and for a copy of its largest row.
 
 use std::io::{self, Write};
 use std::sync::Arc;
@@ -11,14 +11,13 @@ use sqlx::mysql::MySqlRow;
 use super::cell::Kind;
 use super::database::{Param, Sink, Statement};
 use super::fault::Failure;
+use super::pieces::{self, Joined, PIECE};
 use super::shape::{Content, FREE_ALLOWANCE, Reader, Shape};
 use super::{Database, Rows};
 use crate::origin::{Answer, Body, Error, Room};
 
 /// A value that outgrows its reservation this many times in a row is a failed load.
 const ATTEMPTS: usize = 4;
-/// From this size a row comes in several packets, and the driver copies them together.
-const SEVERAL_PACKETS: usize = 0xFF_FFFF - FREE_ALLOWANCE;
 
 /// Says whether a row is the one that was asked for, and not another that its collation matches.
 pub(super) type Filter<'a> = dyn Fn(&MySqlRow, &[Kind]) -> bool + Sync + 'a;
@@ -27,8 +26,11 @@ pub(super) struct Single<'a> {
     pub database: &'a Arc<Database>,
     pub shape: &'a Shape,
     pub rows: Rows,
-    /// Gives the statement that holds back rows over an allowance.
-    pub sql: &'a (dyn Fn(usize) -> Arc<str> + Sync),
+    /// The statement for the first attempt.
+    pub usual: Arc<str>,
+    /// What follows FROM in that statement, and the columns that it selects for `filter`.
+    pub from: &'a str,
+    pub keys: &'a [&'a str],
     pub params: &'a [Param<'a>],
     pub filter: &'a Filter<'a>,
 }
@@ -62,14 +64,20 @@ impl Single<'_> {
                 // Base64 adds a third, and escapes seldom add more.
                 let json = self.shape.is_object() || self.rows == Rows::All;
                 let value = if json { room.max_size().min(reserved + reserved / 3) } else { reserved };
-                let driver = size.row * if size.row < SEVERAL_PACKETS { 1 } else { 2 };
-                output.body = Some(room.body_in(room.reserve(value + driver).await));
+                output.body = Some(room.body_in(room.reserve(value + size.row).await));
             }
-            let reader = Reader::new(self.shape, allowance);
+            let mut reader = Reader::new(self.shape, allowance);
+            let sql = if size.row == 0 {
+                self.usual.clone()
+            } else if allowance <= PIECE || !self.shape.is_unbounded() {
+                self.shape.statement(allowance, self.keys, self.from).into()
+            } else {
+                reader.joined = Some(Joined::new(self.shape, allowance)?);
+                pieces::statement(self.shape, allowance, self.keys, self.from).into()
+            };
             let mut attempt =
                 Attempt { single: self, reader, output, rows: 0, null: false, held_back: Size::default() };
-            let statement =
-                Statement { sql: (self.sql)(allowance), params: self.params, keep: size.row == 0 };
+            let statement = Statement { sql, params: self.params, keep: size.row == 0 };
             self.database.run(&statement, &mut attempt).await?;
             let Attempt { mut output, rows, null, held_back, .. } = attempt;
             if self.rows == Rows::All {
@@ -105,6 +113,11 @@ struct Attempt<'a> {
 impl Sink for Attempt<'_> {
     async fn row(&mut self, row: &MySqlRow) -> Result<(), Error> {
         if !(self.single.filter)(row, self.reader.kinds(row)) {
+            return Ok(());
+        }
+        if let Some(joined) = &mut self.reader.joined
+            && !joined.add(row)?
+        {
             return Ok(());
         }
         self.rows += 1;

@@ -112,7 +112,9 @@ async fn load_large(
         database,
         shape: &plan.shape,
         rows: Rows::One,
-        sql: &|allowance| plan.write_lookup(1, allowance),
+        usual: plan.lookup(1),
+        from: &plan.source(1),
+        keys: &plan.key_list(),
         params: &params,
         filter: &|row, kinds| plan.keys.of_row(row, kinds, &mut Vec::new()) == Some(&request.key),
     };

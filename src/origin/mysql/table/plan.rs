@@ -50,7 +50,7 @@ impl Plan {
             keys,
         };
         plan.lookups =
-            (0..=BATCH.ilog2()).map(|power| plan.write_lookup(1 << power, FREE_ALLOWANCE)).collect();
+            (0..=BATCH.ilog2()).map(|power| plan.select(FREE_ALLOWANCE, &plan.source(1 << power))).collect();
         Ok(plan)
     }
 
@@ -59,15 +59,16 @@ impl Plan {
         self.lookups[count.ilog2() as usize].clone()
     }
 
-    pub fn write_lookup(&self, count: usize, allowance: usize) -> Arc<str> {
-        let columns = &self.keys.columns;
+    /// What follows FROM in a lookup of `count` keys.
+    pub fn source(&self, count: usize) -> String {
+        let keys = self.key_list();
         let condition = if count == 1 {
-            columns.iter().map(|column| format!("{} = ?", column.sql)).join(" AND ")
+            keys.iter().map(|key| format!("{key} = ?")).join(" AND ")
         } else {
-            let one = format!("({})", repeat_n("?", columns.len()).join(", "));
-            format!("({}) IN ({})", self.key_list(), repeat_n(one, count).join(", "))
+            let one = format!("({})", repeat_n("?", keys.len()).join(", "));
+            format!("({}) IN ({})", keys.join(", "), repeat_n(one, count).join(", "))
         };
-        format!("{} WHERE {condition}", self.select(allowance)).into()
+        format!("{} WHERE {condition}", self.table)
     }
 
     /// A page in key order. After a cursor, its parameters are each prefix of the cursor in turn:
@@ -83,20 +84,20 @@ impl Plan {
             };
             conditions.push(format!("({})", order.iter().enumerate().map(past).join(" OR ")));
         }
-        let (select, conditions) = (self.select(allowance), conditions.join(" AND "));
-        format!("{select} WHERE {conditions} ORDER BY {} LIMIT {rows}", order.join(", ")).into()
+        let (table, conditions, order) = (&self.table, conditions.join(" AND "), order.join(", "));
+        self.select(allowance, &format!("{table} WHERE {conditions} ORDER BY {order} LIMIT {rows}"))
     }
 
     /// A statement that needs the same privileges as a lookup, and reads nothing.
     pub fn trial(&self) -> Arc<str> {
-        format!("{} LIMIT 0", self.select(0)).into()
+        self.select(0, &format!("{} LIMIT 0", self.table))
     }
 
-    fn select(&self, allowance: usize) -> String {
-        format!("SELECT {}, {} FROM {}", self.shape.select_list(allowance), self.key_list(), self.table)
+    fn select(&self, allowance: usize, from: &str) -> Arc<str> {
+        self.shape.statement(allowance, &self.key_list(), from).into()
     }
 
-    fn key_list(&self) -> String {
-        self.keys.columns.iter().map(|column| &column.sql).join(", ")
+    pub fn key_list(&self) -> Vec<&str> {
+        self.keys.columns.iter().map(|column| column.sql.as_str()).collect()
     }
 }
