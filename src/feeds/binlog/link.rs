@@ -60,6 +60,11 @@ impl From<mysql_async::Error> for Broken {
             mysql_async::Error::Io(error) if error.to_string().contains("max_allowed_packet") => {
                 Broken::gap("an event is too large to read; the limit is 1/32 of memory, and at least 4 MiB")
             }
+            mysql_async::Error::Io(error) if error.to_string().contains("not valid for name") => {
+                let fix =
+                    "watch checks the name even with verify_ca, so connect by a name in the certificate";
+                Error::mistake(format!("{error}; {fix}")).into()
+            }
             mysql_async::Error::Io(error) => Error::outage(error.to_string()).into(),
             // The driver's own words may quote the packet, and so a value.
             _ => Error::outage("the connection closed, or carried something that is not a binlog").into(),
@@ -143,12 +148,12 @@ fn tls(address: &Address) -> Option<SslOpts> {
         MySqlSslMode::Preferred | MySqlSslMode::Required => {
             Some(options.with_danger_accept_invalid_certs(true))
         }
-        mode @ (MySqlSslMode::VerifyCa | MySqlSslMode::VerifyIdentity) => {
+        // The driver's switch for skipping the name has no effect with this rustls.
+        MySqlSslMode::VerifyCa | MySqlSslMode::VerifyIdentity => {
             let system =
                 rustls_native_certs::load_native_certs().certs.into_iter().map(|cert| cert.to_vec().into());
             let roots = system.chain(address.ssl_ca.clone().map(Into::into)).collect();
-            let options = options.with_disable_built_in_roots(true).with_root_certs(roots);
-            Some(options.with_danger_skip_domain_validation(matches!(mode, MySqlSslMode::VerifyCa)))
+            Some(options.with_disable_built_in_roots(true).with_root_certs(roots))
         }
     }
 }
