@@ -254,12 +254,15 @@ fn slabs(context: &Context, stat: &mut Stat<'_>) {
             "touch_hits",
         ];
         let counters = totals.counters.entries().filter(|(name, _)| shown.contains(name));
-        // Each item has a chunk of just its own size, so there are no free ones.
+        // Memory in memcached's units: a chunk is an item of the mean size, and a page is 1 MiB.
+        let memory = context.cache.memory();
+        let free = memory.limit().saturating_sub(memory.used()) as u64 / mean_size;
         let chunks = [
             ("chunk_size", mean_size),
-            ("total_chunks", totals.items),
+            ("total_pages", memory.items.held().div_ceil(1 << 20) as u64),
+            ("total_chunks", totals.items + free),
             ("used_chunks", totals.items),
-            ("free_chunks", 0),
+            ("free_chunks", free),
         ];
         chunks.into_iter().chain(counters).for_each(|(name, value)| stat(&format!("1:{name}"), &value));
     }

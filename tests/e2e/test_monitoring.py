@@ -164,6 +164,15 @@ def test_sizes_are_a_histogram_of_the_items(start_larder):
     assert 14 < int(small) < 100 and 1004 < int(large) < 1100
 
 
+def test_memcached_tool_shows_the_one_class(larder):
+    larder.client().set_many({"one": "1", "two": "2"})
+    command = [find_program("/usr/share/memcached/scripts/memcached-tool"), larder.hostport]
+    heading, row = subprocess.check_output(command, text=True).splitlines()
+    shown = dict(zip(heading.split(), row.split(), strict=True))
+    assert (shown["#"], shown["Pages"], shown["Count"], shown["Full?"]) == ("1", "1", "2", "no")
+    assert "add two 0 0 1\n2\n" in subprocess.check_output([*command, "dump"], text=True)
+
+
 def test_libmemcacheds_tools(larder):
     def run(tool, *arguments):
         command = [find_program(tool), f"--servers={larder.hostport}", *arguments]
