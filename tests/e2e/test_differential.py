@@ -12,6 +12,7 @@ import re
 import pytest
 from transcript import say
 
+from harness import Memcached
 from harness.binary import Op, counting, exchange, expiring, request, storing
 
 SEEDS = range(int(os.environ.get("SEEDS", 4)))
@@ -51,7 +52,9 @@ def random_key(rng, verb):
 def random_value(rng):
     if rng.random() < 0.5:
         return b"%d" % rng.choice([0, 9, 10, 99, 12345, 2**64 - 1])
-    return b"x" + rng.randbytes(rng.choice([0, 5, 5, 100, 300, 5000, 70_000])) if rng.random() < 0.9 else b""
+    # memcached 1.6.18 takes a "-" that an earlier value left in memory for a large number's sign.
+    data = rng.randbytes(rng.choice([0, 5, 5, 100, 300, 5000, 70_000])).replace(b"-", b"+")
+    return b"x" + data if rng.random() < 0.9 else b""
 
 
 def text_command(rng, side):
@@ -82,12 +85,15 @@ def text_command(rng, side):
 def meta_command(rng, side):
     verb = rng.choice(["mg", "mg", "ms", "md", "ma"])
     key, value = rng.choice(COUNTERS if verb == "ma" else KEYS), random_value(rng)
+    ttl = f"T{rng.choice([0, 10_000, 50_000])}"
     options = {
         "mg": ["c", "f", "s", "t", "v", "v", "N10000", "R20000"],
         "ms": ["s", "F7", "N10000", "M" + rng.choice("SERPA")],
         "md": ["I", "I x"],
         "ma": ["c", "t", "v", "N10000", "J5", f"D{rng.choice(DELTAS)}", "M" + rng.choice("ID+-")],
-    }[verb] + ["q", "Oxyz", f"T{rng.choice([0, 10_000, 50_000])}", f"C{side.token(rng, key)}"]
+    }[verb] + ["q", "Oxyz", ttl, f"C{side.token(rng, key)}"]
+    if verb == "ma":
+        options.remove(ttl)  # memcached loses it when the number gets longer
     if key in COUNTERS:
         options = [option for option in options if option not in ("s", "MA", "I", "I x", "R20000")]
     picked = dict.fromkeys(" ".join(rng.sample(options, rng.randint(0, 4))).split())
@@ -152,7 +158,9 @@ def binary_replies(side, commands):
 
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("protocol", ["text", "binary"])
-def test_the_same_replies(larder, memcached, cleanup, protocol, seed):
+def test_the_same_replies(larder, cleanup, protocol, seed):
+    # Now and then, the thread that this turns off carries an item past a flush.
+    memcached = cleanup(Memcached("-o", "no_lru_maintainer"))
     generators, replies = [binary_command], binary_replies
     if protocol == "text":
         has_every_meta_flag = memcached.stats()["version"] == "1.6.45"
