@@ -2,25 +2,21 @@
 //!
 //! Only `NoSuchKey` means absent, and only a body that provably ended is a value.
 
+mod guards;
+mod transport;
+
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use aws_sdk_s3::Client;
 use aws_sdk_s3::config::http::HttpResponse;
-use aws_sdk_s3::config::interceptors::BeforeDeserializationInterceptorContextMut;
-use aws_sdk_s3::config::{ConfigBag, Intercept, RuntimeComponents};
-use aws_sdk_s3::error::{BoxError, ProvideErrorMetadata, SdkError};
+use aws_sdk_s3::error::{ProvideErrorMetadata, SdkError};
 use aws_sdk_s3::operation::get_object::GetObjectOutput;
 use aws_sdk_s3::operation::list_objects_v2::ListObjectsV2Output;
-use aws_sdk_s3::primitives::SdkBody;
-use http_body_util::Limited;
 use tokio::sync::OnceCell;
 
+use self::guards::{ListingGuard, ReplyGuard};
 use super::{Answer, Backend, Cursor, Error, Fault, Finding, Found, ObjectNames, Request, Room, Scan, aws};
-
-/// The SDK reads errors and listings whole. A page of 1,000 of the longest names is about 1.5 MiB.
-const LONGEST_ERROR: usize = 64 << 10;
-const LONGEST_LISTING: usize = 8 << 20;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct S3Options {
@@ -53,7 +49,8 @@ impl Bucket {
             let settings = aws::settings(endpoint.as_deref(), region.as_deref()).await?;
             let by_path =
                 settings.endpoint_url().is_some() || std::env::var_os("AWS_ENDPOINT_URL_S3").is_some();
-            let config = aws_sdk_s3::config::Builder::from(&settings).force_path_style(by_path);
+            let mut config = aws_sdk_s3::config::Builder::from(&settings).force_path_style(by_path);
+            config.set_http_client(transport::frugal_client(settings.endpoint_url()));
             Ok(Client::from_conf(config.interceptor(ReplyGuard).build()))
         };
         self.client.get_or_try_init(|| Box::pin(connect())).await
@@ -114,57 +111,6 @@ impl Bucket {
 /// The status of a refusal that was read in full.
 fn status<E>(error: &SdkError<E, HttpResponse>) -> Option<u16> {
     error.as_service_error().and(error.raw_response()).map(|reply| reply.status().as_u16())
-}
-
-/// Refuses a reply whose end could not be told from a broken connection, and bounds error bodies.
-#[derive(Debug)]
-struct ReplyGuard;
-
-impl Intercept for ReplyGuard {
-    fn name(&self) -> &'static str {
-        "ReplyGuard"
-    }
-
-    fn modify_before_deserialization(
-        &self,
-        context: &mut BeforeDeserializationInterceptorContextMut<'_>,
-        _: &RuntimeComponents,
-        _: &mut ConfigBag,
-    ) -> Result<(), BoxError> {
-        let reply = context.response_mut();
-        let has = |header| reply.headers().contains_key(header);
-        if !reply.status().is_success() {
-            limit_body(reply, LONGEST_ERROR);
-        } else if reply.status().as_u16() != 200 {
-            return Err(format!("HTTP {} is not a whole object", reply.status()).into());
-        } else if !has("content-length") && !has("transfer-encoding") {
-            return Err("the reply has neither a length nor chunks, so it may be cut short".into());
-        }
-        Ok(())
-    }
-}
-
-#[derive(Debug)]
-struct ListingGuard;
-
-impl Intercept for ListingGuard {
-    fn name(&self) -> &'static str {
-        "ListingGuard"
-    }
-
-    fn modify_before_deserialization(
-        &self,
-        context: &mut BeforeDeserializationInterceptorContextMut<'_>,
-        _: &RuntimeComponents,
-        _: &mut ConfigBag,
-    ) -> Result<(), BoxError> {
-        limit_body(context.response_mut(), LONGEST_LISTING);
-        Ok(())
-    }
-}
-
-fn limit_body(reply: &mut HttpResponse, limit: usize) {
-    *reply.body_mut() = SdkBody::from_body_1_x(Limited::new(reply.take_body(), limit));
 }
 
 /// One route's objects.
