@@ -1,0 +1,65 @@
+"""What the tests of S3, directories and HTTP share."""
+
+import http.client
+import json
+import random
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from email.message import Message
+from pathlib import Path
+
+from harness import HOST
+
+MIB = 1 << 20
+RELEASE_CODE = 20 * MIB
+
+
+def route(name="posters", key="posters/{name}", **settings):
+    """A route on the backend `media`. Its `wait` outlasts a busy machine unless it is given."""
+    settings = {"key": key, "backend": "media", "ttl": "1h", "wait": "20s", **settings}
+    lines = (f"{setting} = {json.dumps(value)}\n" for setting, value in settings.items())
+    return f"[route.{name}]\n{''.join(lines)}"
+
+
+def directory(path):
+    return f'[backend.media]\ntype = "directory"\npath = "{path}"\n'
+
+
+def poster(seed, size=20_000):
+    return random.Random(seed).randbytes(size)
+
+
+def put_all(bucket, objects):
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(bucket.put, objects, objects.values()))
+
+
+def cached(larder, prefix=""):
+    """The keys in memory. Unlike a read, this loads nothing."""
+    with larder.connect() as wire:
+        return {line.split()[1].decode() for line in wire.listing(f"keys {prefix}")}
+
+
+def is_within_memory_bound(larder, megabytes):
+    """Peak RSS against -m + 10% + 32 MiB. A debug build's code is counted as a release build's would be."""
+    status = Path(f"/proc/{larder.pid}/status").read_text()
+    code = int(status.split("RssFile:")[1].split()[0]) * 1024
+    return larder.peak_rss() - max(0, code - RELEASE_CODE) <= (megabytes * 1.1 + 32) * MIB
+
+
+@dataclass
+class Reply:
+    status: int
+    headers: Message
+    body: bytes
+
+
+def request(port, path, method="GET", body=None, **headers):
+    """Sends `path` exactly as written. Header names use _ for -."""
+    connection = http.client.HTTPConnection(HOST, port, timeout=30)
+    try:
+        connection.request(method, path, body, {name.replace("_", "-"): v for name, v in headers.items()})
+        reply = connection.getresponse()
+        return Reply(reply.status, reply.headers, reply.read())
+    finally:
+        connection.close()
