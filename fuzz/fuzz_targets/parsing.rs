@@ -99,7 +99,12 @@ fn describe(dialect: Dialect, request: &Request<'_>) -> String {
                 Command::Read(_) | Command::Touch { .. } => Outcome::Found(&item),
                 Command::Write(write) => Outcome::Stored { cas: item.cas, len: write.value.len() },
                 Command::Delete(_) => Outcome::Deleted,
-                Command::Count(_) => Outcome::Counted { value: 7, cas: item.cas, expires: Time::NEVER },
+                Command::Count(_) => Outcome::Counted {
+                    value: 7,
+                    cas: item.cas,
+                    expires: Time::NEVER,
+                    expired_before: Time::NEVER,
+                },
                 Command::TooLarge { .. } => Outcome::TooLarge,
             };
             for outcome in [success, Outcome::NotFound, Outcome::Exists, Outcome::OutOfMemory] {

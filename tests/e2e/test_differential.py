@@ -10,10 +10,10 @@ import random
 import re
 
 import pytest
-from transcript import say
 
 from harness import Memcached
 from harness.binary import Op, counting, exchange, expiring, request, storing
+from transcript import say
 
 SEEDS = range(int(os.environ.get("SEEDS", 4)))
 BATCHES = 400
