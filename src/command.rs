@@ -116,8 +116,9 @@ pub struct Delete {
     /// Keep the item, marked stale, with `ttl` if there is one.
     pub mark_stale: bool,
     pub ttl: Option<Ttl>,
-    /// Replace the item with an empty one, which lasts for `ttl` or for ever.
+    /// Replace the item with an empty one, which has `flags` and lasts for `ttl` or for ever.
     pub empty: bool,
+    pub flags: u32,
 }
 
 /// `incr` and `decr`.

@@ -173,6 +173,7 @@ pub fn delete(words: Words<'_>) -> Result<Request<'_>, Refusal> {
             mark_stale: flags.has(b'I'),
             ttl: flags.ttl,
             empty: flags.has(b'x'),
+            flags: flags.client_flags,
         }))
     })
 }
@@ -188,7 +189,7 @@ pub fn arithmetic(words: Words<'_>) -> Result<Request<'_>, Refusal> {
             delta: flags.delta.unwrap_or(1),
             create: flags.created_ttl().map(|ttl| (flags.initial, ttl)),
             touch: flags.ttl,
-            compare: flags.compare,
+            compare: flags.compare.filter(|&cas| cas != Cas::NONE),
             new_cas: flags.new_cas,
             wants_cas: flags.has(b'c'),
         }))
@@ -209,10 +210,11 @@ pub fn set(mut words: Words<'_>) -> Result<Storage<'_>, Refusal> {
             Some(b'P') => Mode::Prepend,
             Some(_) => return Err(Refusal::new("CLIENT_ERROR invalid mode for ms M token")),
         };
-        let vivify = flags.vivify.filter(|_| matches!(mode, Mode::Append | Mode::Prepend));
+        let extends = matches!(mode, Mode::Append | Mode::Prepend);
+        let vivify = flags.vivify.filter(|_| extends);
         let ttl = vivify.or(flags.ttl).unwrap_or(Ttl::FOREVER);
         let write = Write {
-            compare: flags.compare.filter(|_| mode != Mode::Add),
+            compare: flags.compare.filter(|&cas| mode != Mode::Add && !(extends && cas == Cas::NONE)),
             new_cas: flags.new_cas,
             wants_cas: flags.has(b'c'),
             accept_older: flags.has(b'I'),

@@ -245,7 +245,7 @@ pub(super) fn control<'a>(verb: &[u8], mut words: Words<'a>) -> Result<Control<'
         key(words.next()).ok().filter(|_| words.next().is_none()).ok_or(Refusal::BAD_FORMAT)
     };
     Ok(match verb {
-        b"" => return Err(Refusal::BAD_FORMAT),
+        b"" if rest.is_empty() => return Err(Refusal::BAD_FORMAT),
         b"mn" => Control::Noop,
         b"me" => meta::debug(words)?,
         b"version" => Control::Version,

@@ -177,7 +177,13 @@ impl Shard {
             attributes.expires = self.bounded(now.after(ttl), &attributes);
         }
         if delete.empty {
-            self.put(key, Some(at), ValueRef::default(), &Attributes { flags: 0, ..attributes }, now);
+            self.put(
+                key,
+                Some(at),
+                ValueRef::default(),
+                &Attributes { flags: delete.flags, ..attributes },
+                now,
+            );
         } else {
             attributes.fetched = self.log.record(at).fetched();
             self.rewrite(key, at, &attributes, now, |value: Value| value);

@@ -18,6 +18,7 @@ SCRIPTS = {
         GET k => ERROR
         frobnicate => ERROR
         get\tk => ERROR
+        mn| get k => MN|ERROR
     """,
     "too few arguments": """
         |version => {BADFMT}|VERSION 1.6.45
@@ -195,6 +196,12 @@ SCRIPTS = {
         verbosity 0 => OK
         cache_memlimit 64 => OK
         shutdown => SERVER_ERROR: shutdown not enabled
+    """,
+    "memcached's quirks are not copied": """
+        set k 4294967296 0 1|a => {BADFMT}
+        set k 0 2147483648 2|10|decr k 1|get k => STORED|9|VALUE k 0 1|9|END
+        ms k 1048576 ME|{MIB}|mg k => {TOO_LARGE}|HD
+        delete noreply => NOT_FOUND
     """,
     "unlike 1.6.45, delete refuses stray words": """
         set k 0 0 1|a => STORED
