@@ -33,15 +33,13 @@ install_from_debian() {
     # shellcheck disable=SC2016  # the inner shell expands these
     "${as_root[@]}" bash -euc '
         # Debian starts a server as it installs it, unless this hook says no.
+        # A machine that has a hook of its own keeps it.
         hook=/usr/sbin/policy-rc.d
-        if [ -e $hook ]; then
-            mv $hook $hook.larder
-            trap "mv $hook.larder $hook" EXIT
-        else
+        if [ ! -e $hook ]; then
             trap "rm $hook" EXIT
+            printf "#!/bin/sh\nexit 101\n" >$hook
+            chmod +x $hook
         fi
-        printf "#!/bin/sh\nexit 101\n" >$hook
-        chmod +x $hook
         # Nor should it start at the next boot: only what was enabled before stays enabled.
         enabled() {
             systemctl list-unit-files --state=enabled --no-legend "memcached*" "mariadb*" \
