@@ -1,0 +1,150 @@
+//! What each policy keeps, in ways that tell it from the other three.
+
+use std::num::NonZero;
+
+use lru::LruCache;
+
+use super::*;
+
+const POLICIES: [Policy; 3] = [Policy::Lru, Policy::Lfu, Policy::Fifo];
+
+fn read_each(store: &Store, prefix: &str, count: usize, times: usize) {
+    (0..times * count).for_each(|n| assert!(get(store, &format!("{prefix}{}", n % count))));
+}
+
+#[test]
+fn only_lru_keeps_a_working_set_through_a_long_scan() {
+    let kept = POLICIES.map(|policy| {
+        let store = store(policy, 8 * MIB);
+        fill(&store, "hot", 2000, 1000);
+        read_each(&store, "hot", 2000, 2);
+        fill(&store, "scan", 50_000, 1000);
+        surviving(&store, "hot", 2000)
+    });
+    assert_eq!(kept, [2000, 0, 0]);
+}
+
+#[test]
+fn lru_lets_what_was_read_even_once_outlive_what_was_not() {
+    let store = store(Policy::Lru, 8 * MIB);
+    fill(&store, "read", 1000, 1000);
+    fill(&store, "unread", 1000, 1000);
+    read_each(&store, "read", 1000, 1);
+    fill(&store, "later", 8000, 1000);
+    assert_eq!((surviving(&store, "read", 1000), surviving(&store, "unread", 1000)), (1000, 0));
+}
+
+#[test]
+fn only_lfu_ranks_by_hits_per_byte_and_in_the_end_forgets() {
+    let kept = POLICIES.map(|policy| {
+        let store = store(policy, 8 * MIB);
+        for (prefix, count, len, reads) in
+            [("often", 200, 1000, 7), ("seldom", 200, 1000, 2), ("large", 20, 30_000, 7)]
+        {
+            fill(&store, prefix, count, len);
+            read_each(&store, prefix, count, reads);
+        }
+        fill(&store, "scan", 32_000, 1000);
+        let kept = [
+            surviving(&store, "often", 200),
+            surviving(&store, "seldom", 200),
+            surviving(&store, "large", 20),
+        ];
+        fill(&store, "more", 60_000, 1000);
+        (kept, surviving(&store, "often", 200))
+    });
+    assert_eq!(kept, [([200, 200, 20], 200), ([200, 0, 0], 0), ([0, 0, 0], 0)]);
+}
+
+#[test]
+fn fifo_goes_by_the_last_write_alone() {
+    for len in [1000, 100_000] {
+        let (store, tenth) = (store(Policy::Fifo, 16 * MIB), 16 * MIB / len / 10);
+        fill(&store, "rewritten", tenth, len);
+        fill(&store, "read", tenth, len);
+        fill(&store, "gap", tenth, len);
+        fill(&store, "unread", tenth, len);
+        fill(&store, "rewritten", tenth, len);
+        read_each(&store, "read", tenth, 5);
+        fill(&store, "later", tenth * 7, len);
+        assert_eq!(
+            ["read", "unread", "rewritten"].map(|prefix| surviving(&store, prefix, tenth)),
+            [0, tenth, tenth]
+        );
+    }
+}
+
+#[test]
+fn ttl_refuses_writes_until_something_expires() {
+    let store = store(Policy::Ttl, 8 * MIB);
+    (0..2000).for_each(|n| assert!(set_for(&store, &format!("brief{n}"), 1000, Ttl::from_wire(10), START)));
+    let lasting = (0..).take_while(|n| set(&store, &format!("lasting{n}"), 1000)).count();
+    assert!((4500..6200).contains(&lasting), "{lasting}");
+    assert_eq!(surviving(&store, "brief", 2000), 2000);
+    assert!(set(&store, "lasting0", 1000), "an overwrite of the same size needs no room");
+
+    let later = START.plus(Duration::from_secs(10));
+    (0..1500).for_each(|n| assert!(set_for(&store, &format!("new{n}"), 1000, Ttl::FOREVER, later)));
+    assert_eq!((surviving(&store, "lasting", lasting), store.totals(later).counters.evictions), (lasting, 0));
+}
+
+#[test]
+fn a_value_just_overwritten_is_not_the_next_to_go() {
+    for policy in POLICIES {
+        let store = store(policy, 8 * MIB);
+        fill(&store, "old", 7000, 1000);
+        fill(&store, "old", 100, 1000);
+        fill(&store, "new", 3000, 1000);
+        assert_eq!(surviving(&store, "old", 100), 100, "{policy:?}");
+    }
+}
+
+#[test]
+fn lru_misses_less_than_an_exact_lru_of_as_many_items() {
+    let (store, mut random) = (store(Policy::Lru, 8 * MIB), fastrand::Rng::with_seed(1));
+    // Popularity falls off as 1/rank.
+    let reads: Vec<u32> = (0..150_000).map(|_| 200_000f64.powf(random.f64()) as u32).collect();
+    let misses =
+        reads.iter().map(u32::to_string).filter(|key| !get(&store, key) && set(&store, key, 2000)).count();
+    let mut exact = LruCache::new(NonZero::new(store.totals(START).items as usize).unwrap());
+    let exact_misses = reads.iter().filter(|&&key| exact.put(key, ()).is_none()).count();
+    assert!(misses < exact_misses * 95 / 100, "{misses} against {exact_misses}");
+}
+
+#[test]
+fn keys_written_once_are_still_there_half_a_cache_later() {
+    let store = store(Policy::Lru, 8 * MIB);
+    for n in 0..40_000 {
+        assert!(set(&store, &n.to_string(), 1000));
+        assert!(n < 4000 || get(&store, &(n - 4000).to_string()), "lost after {n}");
+    }
+}
+
+#[test]
+fn lru_makes_room_for_late_reads_when_the_workload_turns_to_them() {
+    let store = store(Policy::Lru, 8 * MIB);
+    fill(&store, "former", 7000, 1000);
+    read_each(&store, "former", 7000, 2);
+    let missed =
+        |n: &usize| set(&store, &n.to_string(), 1000) && *n >= 3000 && !get(&store, &(n - 3000).to_string());
+    assert!((0..30_000).filter(missed).count() > 0);
+    assert_eq!((30_000..40_000).filter(missed).count(), 0);
+}
+
+#[test]
+fn a_reserve_is_kept_from_other_keys_and_lent_while_unused() {
+    for policy in POLICIES {
+        let store = store(policy, 8 * MIB);
+        reserve(&store, "user{id:int}", 3 * MIB);
+        fill(&store, "lent", 70, 100_000);
+        assert_eq!(surviving(&store, "lent", 70), 70);
+        fill(&store, "user", 2500, 1000);
+        fill(&store, "poster", 800, 100_000);
+        assert_eq!(surviving(&store, "user", 2500), 2500, "{policy:?}");
+
+        fill(&store, "user", 6000, 1000);
+        fill(&store, "poster", 800, 100_000);
+        let held = store.totals(START).routes[1].bytes as usize;
+        assert!((3 * MIB - 8000..3 * MIB + 8000).contains(&held), "{policy:?} holds {held}");
+    }
+}

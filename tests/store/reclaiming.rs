@@ -1,0 +1,79 @@
+//! Memory comes back: from expiry, purges, overwrites and changes of value size.
+
+use larder::store::Scope;
+
+use super::*;
+
+fn maintain(store: &Store, now: Time) {
+    assert!((0..100_000).any(|_| !store.maintain(now)), "maintenance never ends");
+    store.check_invariants();
+}
+
+#[test]
+fn expired_items_give_their_memory_back_without_being_read() {
+    let store = store(Policy::Lru, 64 * MIB);
+    for n in 0..30_000 {
+        let (len, seconds) =
+            (if n % 200 == 0 { 50_000 } else { 500 }, if n % 10 == 9 { 0 } else { 1 + n % 20 });
+        set_for(&store, &n.to_string(), len, Ttl::from_wire(seconds), START);
+    }
+    let full = store.memory().used();
+    (1..=30).for_each(|second| maintain(&store, START.plus(Duration::from_secs(second))));
+    assert_eq!(store.totals(START).items, 3000);
+    assert!(store.memory().used() < full / 4, "{} of {full}", store.memory().used());
+}
+
+#[test]
+fn a_purge_hides_at_once_spares_later_writes_and_is_swept_up() {
+    let store = store(Policy::Lru, 64 * MIB);
+    fill(&store, "gone", 20_000, 200);
+    fill(&store, "kept", 1000, 200);
+    store.ban(&Scope::Prefix(b"gone".as_slice().into()), START);
+    assert!(store.totals(START).items > 15_000, "the purge itself must not walk the items");
+    assert!(!get(&store, "gone19999"));
+    fill(&store, "gone", 10, 200);
+    maintain(&store, START);
+    assert_eq!(store.totals(START).items, 1010);
+}
+
+#[test]
+fn a_delayed_flush_takes_what_was_written_while_it_waited() {
+    let (store, at) = (store(Policy::Lru, 8 * MIB), |seconds| START.plus(Duration::from_secs(seconds)));
+    let has = |key, now| {
+        run(&store, key, Command::Read(Read::default()), now, |found| matches!(found, Outcome::Found(_)))
+    };
+    store.flush(Ttl::from_wire(5), START);
+    set_for(&store, "during", 1, Ttl::FOREVER, at(1));
+    assert!(has("during", at(4)));
+    set_for(&store, "after", 1, Ttl::FOREVER, at(5));
+    assert_eq!((has("during", at(5)), has("after", at(5))), (false, true));
+}
+
+#[test]
+fn garbage_from_overwrites_is_compacted_before_anything_is_evicted() {
+    let (store, mut random) = (store(Policy::Lru, 8 * MIB), fastrand::Rng::with_seed(2));
+    fill(&store, "idle", 2000, 300);
+    (0..150_000)
+        .for_each(|_| assert!(set(&store, &random.u32(..13_000).to_string(), random.usize(200..400))));
+    assert_eq!((surviving(&store, "idle", 2000), store.totals(START).counters.evictions), (2000, 0));
+}
+
+#[test]
+fn changing_value_sizes_strands_no_memory() {
+    let store = store(Policy::Lru, 16 * MIB);
+    for (round, len) in [20, 10_000, 300_000, 20].into_iter().enumerate() {
+        fill(&store, &format!("{round}:"), 24 * MIB / (len + 30), len);
+        let (totals, memory) = (store.totals(START), store.memory());
+        assert!(totals.bytes + totals.index_bytes > 14 * MIB as u64, "{len}: {totals:?}");
+        assert!(memory.used() <= 16 * MIB && memory.used() + memory.idle() <= 19 * MIB);
+    }
+}
+
+#[test]
+fn a_hit_allocates_nothing() {
+    let store = store(Policy::Lru, 8 * MIB);
+    fill(&store, "key", 2, 100);
+    set(&store, "large", 100_000);
+    let counted = allocation_counter::measure(|| assert!(get(&store, "key1") && get(&store, "large")));
+    assert_eq!(counted.count_total, 0);
+}
