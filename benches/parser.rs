@@ -4,6 +4,7 @@ mod quick;
 
 use std::hint::black_box;
 
+use arrayvec::ArrayVec;
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
 use larder::protocol::{Parsed, Parser, Request, binary};
 
@@ -13,8 +14,10 @@ const KEY: &str = "bench:parser:key:001";
 /// Parses all of `input`, and returns how many keys it names.
 fn parse(mut input: &[u8]) -> usize {
     let (mut parser, mut keys) = (Parser::new(None, 1 << 20), 0);
-    while let Parsed::Request(request, used) = parser.parse(input, None) {
-        keys += usize::from(matches!(black_box(&request), Request::Keyed { .. }));
+    let mut parsed = ArrayVec::<_, 1>::new();
+    while let Parsed::Request(used) = parser.parse(input, None, &mut parsed) {
+        keys += usize::from(matches!(black_box(&parsed[0]), Request::Keyed { .. }));
+        parsed.clear();
         input = &input[used..];
     }
     keys

@@ -28,12 +28,13 @@ fn set(size: usize) -> Command<'static> {
 fn run_batch(store: &Store, ids: [u32; BATCH], command: &Command<'_>, prefetch: bool) -> usize {
     let names = ids.map(key);
     let keys = names.each_ref().map(|name| store.key(name));
+    let mut batch = store.batch(NOW);
     if prefetch {
-        store.prefetch(&keys.map(|key| key.hash));
+        batch.prefetch(&keys.map(|key| key.hash));
     }
     let (mut errands, mut reply, mut successes) = (Errands::default(), VALUE, 0);
     for key in keys {
-        store.execute(key, command, NOW, &mut errands, |outcome| {
+        batch.execute(key, command, &mut errands, |outcome| {
             if let Outcome::Found(item) = outcome {
                 reply[..item.value.len()].copy_from_slice(item.value.tail);
             }
@@ -41,6 +42,7 @@ fn run_batch(store: &Store, ids: [u32; BATCH], command: &Command<'_>, prefetch: 
         });
         black_box(&reply);
     }
+    batch.unlock();
     store.keep_headroom(NOW);
     successes
 }

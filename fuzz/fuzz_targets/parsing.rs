@@ -1,6 +1,7 @@
 //! What the three protocol targets check: input means the same however it is split, each request
 //! is within the limits that the store relies on, and each reply is framed.
 
+use arrayvec::ArrayVec;
 use bytes::Buf;
 use larder::clock::Time;
 use larder::command::{Cas, Command, Item, MAX_KEY, Outcome, item_size};
@@ -46,8 +47,12 @@ fn read(dialect: Dialect, mut stream: &[u8], mut piece: impl FnMut() -> usize) -
     let mut parser = Parser::new(Some(dialect), MAX_ITEM);
     let (mut requests, mut input, mut upload) = (Vec::new(), Vec::new(), None::<Vec<u8>>);
     loop {
-        let used = match parser.parse(&input, upload.as_deref().map(ValueRef::from)) {
-            Parsed::Request(request, used) => {
+        let mut parsed = ArrayVec::<_, 1>::new();
+        let step = parser.parse(&input, upload.as_deref().map(ValueRef::from), &mut parsed);
+        let request = parsed.into_iter().next();
+        let used = match step {
+            Parsed::Request(used) => {
+                let request = request.unwrap();
                 let unfinished =
                     dialect == Dialect::Text && input.len() > MAX_LINE && !input.contains(&b'\n');
                 if unfinished && matches!(request, Request::Refused { refusal: Refusal::HANG_UP, .. }) {

@@ -5,10 +5,13 @@
 //! body length 32 | opaque 32 | CAS 64 | extras | key | value
 //! ```
 
+use arrayvec::ArrayVec;
 use bytes::Buf;
 
 use super::words::Words;
-use super::{Control, Output, Parsed, Parser, Refusal, Request, Style, await_value, text, value_at};
+use super::{
+    Control, Output, Parsed, Parser, Refusal, Request, Style, await_value, emit, refuse, text, value_at,
+};
 use crate::clock::Ttl;
 use crate::command::{Cas, Command, Count, Delete, MAX_KEY, Mode, Outcome, Read, Write, item_size};
 use crate::memory::ValueRef;
@@ -126,10 +129,14 @@ impl Op {
 
 impl Parser {
     #[inline]
-    pub(super) fn parse_binary<'a>(&mut self, input: &'a [u8], upload: Option<ValueRef<'a>>) -> Parsed<'a> {
-        let refused = |refusal, style, used| Parsed::Request(Request::Refused { refusal, style }, used);
+    pub(super) fn parse_binary<'a, const N: usize>(
+        &mut self,
+        input: &'a [u8],
+        upload: Option<ValueRef<'a>>,
+        requests: &mut ArrayVec<Request<'a>, N>,
+    ) -> Parsed {
         if input[0] != REQUEST {
-            return refused(Refusal::HANG_UP, Style::TEXT, input.len());
+            return refuse(requests, Refusal::HANG_UP, Style::TEXT, input.len());
         }
         let Some(mut header) = input.get(1..HEADER) else { return Parsed::Incomplete };
         let (opcode, key_len, extras_len) =
@@ -138,15 +145,15 @@ impl Parser {
         let (body_len, opaque, cas) = (header.get_u32() as usize, header.get_u32(), Cas(header.get_u64()));
         let style = Style::Binary { opcode, opaque };
         let Some(value_len) = body_len.checked_sub(key_len + extras_len) else {
-            return refused(Refusal::UNKNOWN.and_close(), style, HEADER);
+            return refuse(requests, Refusal::UNKNOWN.and_close(), style, HEADER);
         };
         let op = match decode(opcode) {
             Some((op, _)) if key_len <= MAX_KEY && op.accepts(extras_len, key_len, value_len) => op,
             None if key_len <= MAX_KEY => {
                 self.skip(body_len);
-                return refused(Refusal::UNKNOWN, style, HEADER);
+                return refuse(requests, Refusal::UNKNOWN, style, HEADER);
             }
-            _ => return refused(Refusal::BAD_FORMAT.and_close(), style, HEADER),
+            _ => return refuse(requests, Refusal::BAD_FORMAT.and_close(), style, HEADER),
         };
         let mut used = HEADER + extras_len + key_len;
         let Some((mut extras, key)) = input.get(HEADER..used).map(|head| head.split_at(extras_len)) else {
@@ -188,12 +195,12 @@ impl Parser {
             _ => {
                 let Some(message) = input.get(used..used + value_len) else { return Parsed::Incomplete };
                 return match control(op, extras, key, message) {
-                    Ok(control) => Parsed::Request(Request::Control { control, style }, used + value_len),
-                    Err(refusal) => refused(refusal, style, used + value_len),
+                    Ok(control) => emit(requests, Request::Control { control, style }, used + value_len),
+                    Err(refusal) => refuse(requests, refusal, style, used + value_len),
                 };
             }
         };
-        Parsed::Request(Request::Keyed { key: key.into(), command, style }, used)
+        emit(requests, Request::Keyed { key: key.into(), command, style }, used)
     }
 }
 

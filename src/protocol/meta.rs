@@ -134,7 +134,7 @@ impl Flags {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn keyed<'a>(
     verb: Verb,
     mut words: Words<'a>,
@@ -149,7 +149,7 @@ fn keyed<'a>(
     })
 }
 
-#[inline]
+#[inline(always)]
 pub fn get(words: Words<'_>) -> Result<Request<'_>, Refusal> {
     keyed(Verb::Get, words, |flags| {
         Ok(Command::Read(Read {
@@ -196,7 +196,7 @@ pub fn arithmetic(words: Words<'_>) -> Result<Request<'_>, Refusal> {
     })
 }
 
-#[inline]
+#[inline(always)]
 pub fn set(mut words: Words<'_>) -> Result<Storage<'_>, Refusal> {
     let key = words.next();
     let len = text::declared_len(words.next())?;

@@ -10,6 +10,8 @@ mod words;
 
 use std::borrow::Cow;
 
+use arrayvec::ArrayVec;
+
 pub use self::meta::MetaStyle;
 pub use self::output::Output;
 pub use self::text::{MAX_LINE, MAX_LIST_LINE};
@@ -140,9 +142,9 @@ impl Refusal {
 }
 
 #[derive(Debug)]
-pub enum Parsed<'a> {
-    /// A request, and the bytes that it used.
-    Request(Request<'a>, usize),
+pub enum Parsed {
+    /// A request has been pushed, and used this many bytes.
+    Request(usize),
     /// This many bytes were of a refused value.
     Skipped(usize),
     Incomplete,
@@ -167,14 +169,17 @@ enum State {
     Start,
     /// This many bytes of a line have been searched for its end.
     InLine(usize),
-    /// Among the keys of a multi-get. The rest of its keys take `keys` bytes, and its ending `end`.
-    InGet {
-        keys: usize,
-        end: usize,
-        cas: bool,
-        touch: Option<Ttl>,
-    },
+    InGet(Get),
     Skipping(usize),
+}
+
+/// What is left of a multi-get: its keys take `keys` bytes, and its line's ending `end`.
+#[derive(Clone, Copy, Debug)]
+struct Get {
+    keys: usize,
+    end: usize,
+    cas: bool,
+    touch: Option<Ttl>,
 }
 
 /// One connection's place in its input. It is `Copy`, so a caller can go back.
@@ -195,15 +200,21 @@ impl Parser {
     /// Whether the next request is a further key of the same command.
     #[inline]
     pub fn is_inside_command(&self) -> bool {
-        matches!(self.state, State::InGet { .. })
+        matches!(self.state, State::InGet(_))
     }
 
-    /// Reads the next request from the start of `input`.
-    #[inline]
-    pub fn parse<'a>(&mut self, input: &'a [u8], upload: Option<ValueRef<'a>>) -> Parsed<'a> {
+    /// Reads the next request from the start of `input` into `requests`, which must have room.
+    /// Building it there is much faster than returning and moving it.
+    #[inline(always)]
+    pub fn parse<'a, const N: usize>(
+        &mut self,
+        input: &'a [u8],
+        upload: Option<ValueRef<'a>>,
+        requests: &mut ArrayVec<Request<'a>, N>,
+    ) -> Parsed {
         let Some(&first) = input.first() else { return Parsed::Incomplete };
         match self.state {
-            State::InGet { keys, end, cas, touch } => self.next_key(input, 0, keys, end, cas, touch),
+            State::InGet(get) => self.next_key(input, 0, get, requests),
             State::Skipping(left) => {
                 let skipped = left.min(input.len());
                 self.skip(left - skipped);
@@ -212,8 +223,8 @@ impl Parser {
             State::Start | State::InLine(_) => {
                 let guess = if first == binary::REQUEST { Dialect::Binary } else { Dialect::Text };
                 match self.dialect.get_or_insert(guess) {
-                    Dialect::Text => self.parse_text(input, upload),
-                    Dialect::Binary => self.parse_binary(input, upload),
+                    Dialect::Text => self.parse_text(input, upload, requests),
+                    Dialect::Binary => self.parse_binary(input, upload, requests),
                 }
             }
         }
@@ -238,6 +249,26 @@ fn value_at<'a>(
     }
 }
 
-fn await_value(header: usize, len: usize) -> Parsed<'static> {
+fn await_value(header: usize, len: usize) -> Parsed {
     if len >= INLINE_LIMIT { Parsed::Upload { header, len } } else { Parsed::Incomplete }
+}
+
+#[inline(always)]
+fn emit<'a, const N: usize>(
+    requests: &mut ArrayVec<Request<'a>, N>,
+    request: Request<'a>,
+    used: usize,
+) -> Parsed {
+    requests.push(request);
+    Parsed::Request(used)
+}
+
+#[cold]
+fn refuse<'a, const N: usize>(
+    requests: &mut ArrayVec<Request<'a>, N>,
+    refusal: Refusal,
+    style: Style<'a>,
+    used: usize,
+) -> Parsed {
+    emit(requests, Request::Refused { refusal, style }, used)
 }

@@ -1,7 +1,11 @@
 //! Parsing the classic text protocol, and the framing that meta commands share with it.
 
+use arrayvec::ArrayVec;
+
 use super::words::{Words, expiry, number, position_of, without_trailing_spaces};
-use super::{Control, Parsed, Parser, Refusal, Request, State, Style, await_value, meta, value_at};
+use super::{
+    Control, Get, Parsed, Parser, Refusal, Request, State, Style, await_value, emit, meta, refuse, value_at,
+};
 use crate::clock::Ttl;
 use crate::command::{Cas, Command, Count, Delete, MAX_KEY, Mode, Read, Write, item_size};
 use crate::memory::ValueRef;
@@ -36,130 +40,131 @@ pub(super) fn declared_len(word: Option<&[u8]>) -> Result<usize, Refusal> {
 }
 
 impl Parser {
-    #[inline]
-    pub(super) fn parse_text<'a>(&mut self, input: &'a [u8], upload: Option<ValueRef<'a>>) -> Parsed<'a> {
+    #[inline(always)]
+    pub(super) fn parse_text<'a, const N: usize>(
+        &mut self,
+        input: &'a [u8],
+        upload: Option<ValueRef<'a>>,
+        requests: &mut ArrayVec<Request<'a>, N>,
+    ) -> Parsed {
         let searched = if let State::InLine(searched) = self.state { searched } else { 0 };
         let Some(newline) = position_of(b'\n', &input[searched..]).map(|at| searched + at) else {
-            return self.unfinished_line(input);
+            return self.unfinished_line(input, requests);
         };
         self.state = State::Start;
         let (line, used) = (&input[..newline], newline + 1);
         let line = without_trailing_spaces(line.strip_suffix(b"\r").unwrap_or(line));
         let (verb, rest) = line.split_at(line.iter().position(|&byte| byte == b' ').unwrap_or(line.len()));
-        let words = Words(rest);
-        let storage = match verb {
-            b"get" => return self.get(input, line.len(), used, words, false, None),
-            b"gets" => return self.get(input, line.len(), used, words, true, None),
-            b"set" => storage(words, Mode::Set, false),
-            b"mg" => return answered(meta::get(words), Style::TEXT, used),
-            b"ms" => meta::set(words),
-            b"add" => storage(words, Mode::Add, false),
-            b"replace" => storage(words, Mode::Replace, false),
-            b"append" => storage(words, Mode::Append, false),
-            b"prepend" => storage(words, Mode::Prepend, false),
-            b"cas" => storage(words, Mode::Set, true),
-            b"gat" | b"gats" => {
-                let mut keys = words;
-                return match (keys.next().map(expiry), keys.rest().is_empty()) {
-                    (Some(None), false) => answered(Err(BAD_EXPIRY), Style::TEXT, used),
-                    (ttl, _) => self.get(input, line.len(), used, keys, verb == b"gats", ttl.flatten()),
+        let mut words = Words(rest);
+        let (mode, compares) = match verb {
+            b"get" | b"gets" | b"gat" | b"gats" => {
+                let touch = if verb[1] == b'a' { words.next().map(expiry) } else { None };
+                let keys = words.rest();
+                if keys.is_empty() || has_long_key(keys) {
+                    return refuse(requests, Refusal::BAD_FORMAT, Style::TEXT, used);
+                } else if touch == Some(None) {
+                    return refuse(requests, BAD_EXPIRY, Style::TEXT, used);
+                }
+                let get = Get {
+                    keys: keys.len(),
+                    end: used - line.len(),
+                    cas: verb.len() == 4,
+                    touch: touch.flatten(),
+                };
+                return self.next_key(input, line.len() - keys.len(), get, requests);
+            }
+            b"set" => (Mode::Set, false),
+            b"mg" => return answer(requests, meta::get(words), Style::TEXT, used),
+            b"ms" => {
+                return match meta::set(words) {
+                    Ok(storage) => self.data_block(input, used, storage, upload, requests),
+                    Err(refusal) => refuse(requests, refusal, Style::TEXT, used),
                 };
             }
+            b"add" => (Mode::Add, false),
+            b"replace" => (Mode::Replace, false),
+            b"append" => (Mode::Append, false),
+            b"prepend" => (Mode::Prepend, false),
+            b"cas" => (Mode::Set, true),
             _ => {
                 let style = Style::Text { noreply: words.end_in_noreply() && takes_noreply(verb) };
-                return answered(other(verb, words, style), style, used);
+                return answer(requests, other(verb, words, style), style, used);
             }
         };
-        match storage {
-            Ok(storage) => self.data_block(input, used, storage, upload),
-            Err(refusal) => {
-                answered(Err(refusal), Style::Text { noreply: verb != b"ms" && words.end_in_noreply() }, used)
-            }
+        match storage(words, mode, compares) {
+            Ok(storage) => self.data_block(input, used, storage, upload, requests),
+            Err(refusal) => refuse(requests, refusal, Style::Text { noreply: words.end_in_noreply() }, used),
         }
     }
 
     #[cold]
-    fn unfinished_line(&mut self, input: &[u8]) -> Parsed<'static> {
+    fn unfinished_line<'a, const N: usize>(
+        &mut self,
+        input: &[u8],
+        requests: &mut ArrayVec<Request<'a>, N>,
+    ) -> Parsed {
         self.state = State::InLine(input.len());
         let lists_keys = ["get ", "gets ", "gat ", "gats ", "prefetch "]
             .iter()
             .any(|verb| input.starts_with(verb.as_bytes()));
         match input.len() {
             ..=MAX_LINE => Parsed::Incomplete,
-            _ if !lists_keys => answered(Err(Refusal::HANG_UP), Style::TEXT, input.len()),
+            len if !lists_keys => refuse(requests, Refusal::HANG_UP, Style::TEXT, len),
             len if len <= MAX_LIST_LINE => Parsed::Incomplete,
-            len => answered(Err(LINE_TOO_LONG), Style::TEXT, len),
+            len => refuse(requests, LINE_TOO_LONG, Style::TEXT, len),
         }
     }
 
-    /// Starts on the `keys` that end a line of `line` bytes, or `used` with its ending.
-    #[inline]
-    fn get<'a>(
-        &mut self,
-        input: &'a [u8],
-        line: usize,
-        used: usize,
-        keys: Words<'a>,
-        cas: bool,
-        touch: Option<Ttl>,
-    ) -> Parsed<'a> {
-        let keys = keys.rest();
-        if keys.is_empty() || has_long_key(keys) {
-            return answered(Err(Refusal::BAD_FORMAT), Style::TEXT, used);
-        }
-        self.next_key(input, line - keys.len(), keys.len(), used - line, cas, touch)
-    }
-
-    #[inline]
-    pub(super) fn next_key<'a>(
+    #[inline(always)]
+    pub(super) fn next_key<'a, const N: usize>(
         &mut self,
         input: &'a [u8],
         start: usize,
-        keys: usize,
-        end: usize,
-        cas: bool,
-        touch: Option<Ttl>,
-    ) -> Parsed<'a> {
-        let mut words = Words(&input[start..start + keys]);
+        get: Get,
+        requests: &mut ArrayVec<Request<'a>, N>,
+    ) -> Parsed {
+        let mut words = Words(&input[start..start + get.keys]);
         let key = words.next().unwrap_or_default();
         let left = words.0.len();
         let last = left == 0;
-        self.state = if last { State::Start } else { State::InGet { keys: left, end, cas, touch } };
-        let command = Command::Read(Read { wants_cas: cas, touch, ..Read::default() });
-        let request = Request::Keyed { key: key.into(), command, style: Style::Value { cas, last } };
-        Parsed::Request(request, start + keys - left + if last { end } else { 0 })
+        self.state = if last { State::Start } else { State::InGet(Get { keys: left, ..get }) };
+        let command = Command::Read(Read { wants_cas: get.cas, touch: get.touch, ..Read::default() });
+        let request = Request::Keyed { key: key.into(), command, style: Style::Value { cas: get.cas, last } };
+        emit(requests, request, start + get.keys - left + if last { get.end } else { 0 })
     }
 
-    #[inline]
-    fn data_block<'a>(
+    #[inline(always)]
+    fn data_block<'a, const N: usize>(
         &mut self,
         input: &'a [u8],
         header: usize,
         Storage { len, style, request }: Storage<'a>,
         upload: Option<ValueRef<'a>>,
-    ) -> Parsed<'a> {
+        requests: &mut ArrayVec<Request<'a>, N>,
+    ) -> Parsed {
         let (key, write) = match request {
             Ok(request) => request,
             Err(refusal) => {
                 self.skip(len + 2);
-                return answered(Err(refusal), style, header);
+                return refuse(requests, refusal, style, header);
             }
         };
         if item_size(key.len(), len, write.flags) > self.max_item {
             self.skip(len + 2);
             let command = Command::TooLarge { evict: write.mode == Mode::Set && write.compare.is_none() };
-            return Parsed::Request(Request::Keyed { key, command, style }, header);
+            return emit(requests, Request::Keyed { key, command, style }, header);
         }
         let Some((value, end)) = value_at(input, header, len, upload) else {
             return await_value(header, len);
         };
         match input.get(end..end + 2) {
             None => Parsed::Incomplete,
-            Some(b"\r\n") => Parsed::Request(
+            Some(b"\r\n") => emit(
+                requests,
                 Request::Keyed { key, command: Command::Write(Write { value, ..write }), style },
                 end + 2,
             ),
-            Some(_) => answered(Err(BAD_CHUNK), style, end + 2),
+            Some(_) => refuse(requests, BAD_CHUNK, style, end + 2),
         }
     }
 }
@@ -176,12 +181,20 @@ fn has_long_key(mut keys: &[u8]) -> bool {
     false
 }
 
-#[inline]
-fn answered<'a>(request: Result<Request<'a>, Refusal>, style: Style<'a>, used: usize) -> Parsed<'a> {
-    Parsed::Request(request.unwrap_or_else(|refusal| Request::Refused { refusal, style }), used)
+#[inline(always)]
+fn answer<'a, const N: usize>(
+    requests: &mut ArrayVec<Request<'a>, N>,
+    request: Result<Request<'a>, Refusal>,
+    style: Style<'a>,
+    used: usize,
+) -> Parsed {
+    match request {
+        Ok(request) => emit(requests, request, used),
+        Err(refusal) => refuse(requests, refusal, style, used),
+    }
 }
 
-#[inline]
+#[inline(always)]
 fn storage(mut words: Words<'_>, mode: Mode, compares: bool) -> Result<Storage<'_>, Refusal> {
     let (name, flags, ttl) = (words.next(), words.next(), words.next());
     let len = declared_len(words.next())?;

@@ -27,7 +27,7 @@ impl<'a> Words<'a> {
 impl<'a> Iterator for Words<'a> {
     type Item = &'a [u8];
 
-    #[inline]
+    #[inline(always)]
     fn next(&mut self) -> Option<&'a [u8]> {
         let rest = self.rest();
         let (word, after) = rest.split_at(position_of(b' ', rest).unwrap_or(rest.len()));

@@ -17,7 +17,7 @@ use crate::command::{Command, Outcome};
 use crate::memory::ValueRef;
 use crate::protocol::{Control, Dialect, Output, Parsed, Parser, Request, Style, reply};
 use crate::security::Auth;
-use crate::store::{Errands, Key, MAX_BATCH};
+use crate::store::{Batch, Errands, Key, MAX_BATCH};
 
 /// Enough lookups to keep the memory system busy, and few enough to bound a batch's replies.
 const BATCH: usize = 32;
@@ -27,6 +27,8 @@ const COPIED_LIMIT: usize = 128 << 10;
 const SHARED_LIMIT: usize = 1 << 20;
 /// The same for both while clients are over their share of memory.
 const TIGHT_LIMIT: usize = 4 << 10;
+
+type Requests<'a> = ArrayVec<Request<'a>, BATCH>;
 
 /// One reading of the clock, shared by a round's commands.
 #[derive(Clone, Copy)]
@@ -182,16 +184,17 @@ impl Session {
         self.parser.max_item =
             if self.authenticated { store.options().max_item } else { super::auth::MAX_LOGIN };
         let (start, size) = (self.parser, if self.authenticated && !limits.tight { BATCH } else { 1 });
-        let mut requests = ArrayVec::<Request<'_>, BATCH>::new();
+        let mut requests = Requests::new();
+        let (used, stop) = parse(&mut self.parser, input, upload, size, &mut requests);
         let mut hashes = ArrayVec::<u64, BATCH>::new();
-        let (used, stop) = parse(&mut self.parser, input, upload, size, |request| {
-            if let Request::Keyed { key, .. } = &request {
+        for request in &requests {
+            if let Request::Keyed { key, .. } = request {
                 hashes.push(store.key(key).hash);
             }
-            requests.push(request);
-        });
+        }
+        let mut batch = store.batch(now.time);
         if hashes.len() > 1 {
-            store.prefetch(&hashes);
+            batch.prefetch(&hashes);
         }
         let (mut hashes, mut inside_command) = (hashes.iter(), start.is_inside_command());
         for (done, request) in requests.iter().enumerate() {
@@ -204,9 +207,12 @@ impl Session {
                 _ if !self.authenticated => self.before_login(context, request, out),
                 Request::Keyed { key, command, style } => {
                     let key = Key { bytes: key, hash: hashes.next().copied().unwrap_or_default() };
-                    self.run_keyed(context, key, command, style, out, now)
+                    self.run_keyed(context, &mut batch, (key, command, style), out, now)
                 }
-                Request::Control { control, style } => self.control(context, control, style, out, now),
+                Request::Control { control, style } => {
+                    batch.unlock();
+                    self.control(context, control, style, out, now)
+                }
                 Request::Refused { refusal, style } if !(refusal.close && self.is_waiting()) => {
                     self.waits.reply(out, |out| reply::refusal(out, style, *refusal));
                     refusal.close.then_some(Stop::Close)
@@ -216,19 +222,18 @@ impl Session {
             if let Some(stop) = interruption {
                 // Go back to just before this request, which has not been run.
                 self.parser = start;
-                return (parse(&mut self.parser, input, upload, done, drop).0, Some(stop));
+                return (parse(&mut self.parser, input, upload, done, &mut Requests::new()).0, Some(stop));
             }
         }
         (used, stop.filter(|_| self.listing.is_none()))
     }
 
-    #[inline]
+    #[inline(always)]
     fn run_keyed(
         &mut self,
         context: &Context,
-        key: Key<'_>,
-        command: &Command<'_>,
-        style: &Style<'_>,
+        batch: &mut Batch<'_>,
+        (key, command, style): (Key<'_>, &Command<'_>, &Style<'_>),
         out: &mut Output,
         now: Moment,
     ) -> Option<Stop> {
@@ -237,12 +242,14 @@ impl Session {
             return Some(Stop::Blocked);
         }
         if context.prefixes.are_counted() {
+            batch.unlock();
             context.prefixes.count(cache.store(), key, command, now.time);
         }
-        let (shown, ends_later) = self.waits.defer_end(style);
+        let deferred = self.waits.defer_end(style);
+        let shown = deferred.as_ref().unwrap_or(style);
         let flight = self.waits.reply(out, |out| {
-            let reply = |outcome: Outcome<'_>| reply::outcome(out, &shown, key.bytes, outcome, now.time);
-            cache.store().execute(key, command, now.time, &mut self.errands, reply)
+            let reply = |outcome: Outcome<'_>| reply::outcome(out, shown, key.bytes, outcome, now.time);
+            batch.execute(key, command, &mut self.errands, reply)
         });
         if let Command::Read(read) = command {
             self.reads_until_sample = self
@@ -251,7 +258,7 @@ impl Session {
                 .unwrap_or_else(|| cache.hot_keys().sample(key.bytes, now.time));
             match flight {
                 Some(flight) => self.waits.add(cache, flight, *read, style, self.began),
-                None if ends_later => self.waits.add_end(),
+                None if deferred.is_some() => self.waits.add_end(),
                 None => {}
             }
         }
@@ -261,25 +268,24 @@ impl Session {
 
 /// Parses up to `count` requests, ending early after one that is not about a key, since that may
 /// change how the rest are run. Returns the bytes used, and a reason if the input ran out.
-#[inline]
 fn parse<'a>(
     parser: &mut Parser,
     input: &'a [u8],
     mut upload: Option<ValueRef<'a>>,
-    mut count: usize,
-    mut take: impl FnMut(Request<'a>),
+    count: usize,
+    requests: &mut Requests<'a>,
 ) -> (usize, Option<Stop>) {
     let mut used = 0;
-    while count > 0 {
-        match parser.parse(&input[used..], upload.take()) {
-            Parsed::Request(request, bytes) => {
-                let is_plain = matches!(
-                    request,
-                    Request::Keyed { .. } | Request::Control { control: Control::Noop, .. }
-                );
-                count = if is_plain { count - 1 } else { 0 };
+    while requests.len() < count {
+        match parser.parse(&input[used..], upload.take(), requests) {
+            Parsed::Request(bytes) => {
                 used += bytes;
-                take(request);
+                if !matches!(
+                    requests.last(),
+                    Some(Request::Keyed { .. } | Request::Control { control: Control::Noop, .. })
+                ) {
+                    break;
+                }
             }
             Parsed::Skipped(bytes) => used += bytes,
             Parsed::Incomplete => return (used, Some(Stop::Starved)),

@@ -98,7 +98,7 @@ impl Waits {
     }
 
     /// Gives `write` the buffer in which the next reply belongs.
-    #[inline]
+    #[inline(always)]
     pub fn reply<T>(&mut self, out: &mut Output, write: impl FnOnce(&mut Output) -> T) -> T {
         let (out, counts) = match self.inner.as_deref_mut() {
             None => (out, None),
@@ -118,12 +118,14 @@ impl Waits {
     }
 
     /// Holds back the `END` of a `get` that has had to wait, since it may yet become an error.
-    /// Returns the style to use, and whether [`Waits::add_end`] is owed.
+    /// Returns the style to use instead, after which [`Waits::add_end`] is owed.
     #[inline]
-    pub fn defer_end<'a>(&self, style: &Style<'a>) -> (Style<'a>, bool) {
-        match *style {
-            Style::Value { cas, last: true } if self.get_is_open => (Style::Value { cas, last: false }, true),
-            style => (style, false),
+    pub fn defer_end(&self, style: &Style<'_>) -> Option<Style<'static>> {
+        match style {
+            Style::Value { cas, last: true } if self.get_is_open => {
+                Some(Style::Value { cas: *cas, last: false })
+            }
+            _ => None,
         }
     }
 

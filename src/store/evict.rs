@@ -25,6 +25,7 @@ const MERCIFUL_STEPS: usize = 4096;
 #[derive(Clone, Copy)]
 pub enum Job {
     Sweep { shard: usize },
+    Compact { shard: usize },
     Evict(Victim),
 }
 
@@ -71,35 +72,36 @@ impl Store {
 
     /// Returns whether there was anything to do.
     fn clean_step(&self, steps: usize, now: Time) -> bool {
+        // One survey serves many steps, and hands concurrent writers different shards.
+        let mut plan = self.plan.lock();
         let refuses = self.options().policy == Policy::Ttl;
-        let job = {
-            // One survey serves many steps, and hands concurrent writers different shards.
-            let mut plan = self.plan.lock();
-            if plan.is_empty() && (refuses || steps < PATIENT_STEPS) {
-                let due = (0..self.shards.len()).filter(|&shard| self.shards[shard].lock().needs_sweep(now));
-                plan.extend(due.map(|shard| Job::Sweep { shard }));
-            }
-            if plan.is_empty() && !refuses {
-                plan.extend(self.victims(|_| true).into_iter().map(Job::Evict));
-            }
-            plan.pop()
-        };
-        match job {
-            Some(job) => self.run(job, steps < MERCIFUL_STEPS, now),
-            None => return self.shards.iter().any(|shard| shard.lock().compact_step(Thrift::DESPERATE, now)),
+        let shards = || 0..self.shards.len();
+        if plan.is_empty() && (refuses || steps < PATIENT_STEPS) {
+            let due = shards().filter(|&shard| self.shards[shard].lock().needs_sweep(now));
+            plan.extend(due.map(|shard| Job::Sweep { shard }));
         }
-        true
+        if plan.is_empty() {
+            let wasteful =
+                shards().filter(|&shard| self.shards[shard].lock().find_garbage(self.thrift()).is_some());
+            plan.extend(wasteful.map(|shard| Job::Compact { shard }));
+        }
+        if plan.is_empty() && !refuses {
+            plan.extend(self.victims(|_| true).into_iter().map(Job::Evict));
+        }
+        let job = plan.pop();
+        drop(plan);
+        job.map(|job| self.run(job, steps < MERCIFUL_STEPS, now)).is_some()
+    }
+
+    fn thrift(&self) -> Thrift {
+        if self.options().policy == Policy::Ttl { Thrift::DESPERATE } else { Thrift::FULL }
     }
 
     fn run(&self, job: Job, merciful: bool, now: Time) {
         match job {
             Job::Sweep { shard } => self.shards[shard].lock().sweep_step(now),
-            Job::Evict(victim) => {
-                let mut shard = self.shards[victim.shard].lock();
-                if !shard.compact_step(Thrift::FULL, now) {
-                    shard.evict_step(&victim, merciful, now);
-                }
-            }
+            Job::Compact { shard } => _ = self.shards[shard].lock().compact_step(self.thrift(), now),
+            Job::Evict(victim) => self.shards[victim.shard].lock().evict_step(&victim, merciful, now),
         }
     }
 
@@ -161,9 +163,10 @@ impl Store {
         // Twice the headroom, so that other writers' cleaning does not start on those records either.
         let wanted = bytes + 2 * self.headroom();
         while !self.memory().has_room_for(wanted) {
-            if self.options().policy == Policy::Ttl {
-                self.make_room(wanted, now);
-                return self.memory().has_room_for(wanted);
+            if self.shards.iter().any(|shard| shard.lock().tidy_step(self.thrift(), now)) {
+                continue;
+            } else if self.options().policy == Policy::Ttl {
+                return false;
             }
             let owner = self.shards[0].lock().routes.owner(route);
             let is_older = |victim: &Victim| (victim.oldest.wrapping_sub(stamp) as i32) < 0;

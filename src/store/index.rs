@@ -144,7 +144,7 @@ impl Index {
         Some(if id < homes { id } else { id & mask >> 1 })
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn prefetch(&self, hash: u64) {
         if let Some(home) = self.home(hash) {
             prefetch(self.bucket(home), 0);
@@ -152,7 +152,7 @@ impl Index {
     }
 
     /// Looks `depth` links down the chain for the likely record, without touching any.
-    #[inline]
+    #[inline(always)]
     pub fn lead(&self, hash: u64, depth: usize) -> Lead {
         let Some(home) = self.home(hash) else { return Lead::Nothing };
         let mut bucket = self.bucket(home);

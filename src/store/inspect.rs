@@ -54,7 +54,7 @@ impl Shard {
         let mut routes = vec![RouteCounters::default(); self.route_counters.len()];
         let mut items = 0;
         for (position, queue) in self.log.queues.iter().enumerate() {
-            let (mut weight, mut dead) = (0, 0);
+            let (mut weight, mut all_live, mut dead) = (0, 0, 0);
             for &id in &queue.segments {
                 let segment = self.log.segment(id);
                 let (mut offset, mut live) = (segment.start, 0);
@@ -77,9 +77,9 @@ impl Shard {
                     }
                 }
                 assert_eq!((offset, live, position), (segment.end, segment.live, segment.queue));
-                dead += segment.dead();
+                (all_live, dead) = (all_live + live, dead + segment.dead());
             }
-            assert_eq!((weight, dead), (queue.weight, queue.dead));
+            assert_eq!((weight, all_live, dead), (queue.weight, queue.live, queue.dead));
         }
         assert_eq!(items, self.index.len());
         for (counted, kept) in routes.iter().zip(&self.route_counters) {

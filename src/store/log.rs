@@ -55,7 +55,8 @@ pub struct Queue {
     pub segments: VecDeque<SegmentId>,
     /// Live bytes, pages included.
     pub weight: usize,
-    /// Bytes of dead records that the eviction cursor has not passed.
+    /// Bytes of live records alone, and of dead ones that the eviction cursor has not passed.
+    pub live: usize,
     pub dead: usize,
     /// Where the search for garbage resumes.
     pub compact_at: usize,
@@ -240,7 +241,9 @@ impl Log {
         }
         segment.end += size;
         segment.live += size;
-        self.queues[segment.queue].weight += weight;
+        let queue = &mut self.queues[segment.queue];
+        queue.weight += weight;
+        queue.live += size;
         at
     }
 
@@ -264,6 +267,7 @@ impl Log {
         segment.live -= size;
         let queue = &mut self.queues[segment.queue];
         queue.weight -= weight;
+        queue.live -= size;
         queue.dead += size;
     }
 

@@ -4,6 +4,7 @@
 //! ever holds two.
 
 mod ban;
+mod batch;
 mod commands;
 mod counters;
 mod evict;
@@ -27,6 +28,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 use parking_lot::{Mutex, MutexGuard};
 
 pub use self::ban::Scope;
+pub use self::batch::{Batch, MAX_BATCH};
 pub use self::counters::{Counters, RouteCounters, Totals};
 pub use self::fills::{Fetched, Preloaded};
 pub use self::flight::{Errands, Flight, Landing, Loaded, Purpose, Trigger};
@@ -44,13 +46,12 @@ use crate::memory::{Memory, ValueRef};
 
 /// The top bits of a hash choose the shard.
 const SHARD_BITS: u32 = 12;
-const SHARDS_PER_THREAD: usize = 4;
+/// For each thread that another could collide with. A lone thread locks once for a whole batch.
+const SHARDS_PER_RIVAL: usize = 4;
 /// A shard keeps a few part-filled blocks, which must stay a small part of it.
 const MIN_SHARD_BYTES: usize = 4 << 20;
 /// Half of what a shard's locations can address.
 const MAX_SHARD_BYTES: usize = 2 << 30;
-/// The most keys that [`Store::prefetch`] takes.
-pub const MAX_BATCH: usize = 64;
 
 #[derive(Clone, Debug)]
 pub struct StoreOptions {
@@ -112,7 +113,8 @@ pub struct Store {
 impl Store {
     pub fn new(options: StoreOptions) -> Store {
         let affordable = 1 << (options.memory / MIN_SHARD_BYTES).max(1).ilog2();
-        let count = (options.threads * SHARDS_PER_THREAD).next_power_of_two().min(affordable);
+        let count =
+            (options.threads.saturating_sub(1) * SHARDS_PER_RIVAL).next_power_of_two().min(affordable);
         let count =
             count.max(options.memory.div_ceil(MAX_SHARD_BYTES).next_power_of_two()).min(1 << SHARD_BITS);
         let shared = Arc::new(Shared::new(options));
@@ -149,39 +151,16 @@ impl Store {
     }
 
     #[inline]
-    fn shard_of(&self, hash: u64) -> &Locked {
-        &self.shards[(hash >> (64 - SHARD_BITS)) as usize & (self.shards.len() - 1)]
+    fn shard_number(&self, hash: u64) -> usize {
+        (hash >> (64 - SHARD_BITS)) as usize & (self.shards.len() - 1)
     }
 
     #[inline]
     fn shard(&self, key: Key<'_>) -> MutexGuard<'_, Shard> {
-        self.shard_of(key.hash).lock()
+        self.shards[self.shard_number(key.hash)].lock()
     }
 
-    /// Starts loading what up to [`MAX_BATCH`] keys will need: all the buckets, then all the
-    /// records, so that their cache misses overlap. A busy shard is skipped.
-    pub fn prefetch(&self, hashes: &[u64]) {
-        for &hash in hashes {
-            if let Some(shard) = self.shard_of(hash).0.try_lock() {
-                shard.index.prefetch(hash);
-            }
-        }
-        let step = |hash, depth| {
-            self.shard_of(hash).0.try_lock().is_some_and(|shard| shard.prefetch_record(hash, depth))
-        };
-        let mut deeper = 0u64;
-        for (n, &hash) in hashes.iter().enumerate() {
-            deeper |= u64::from(step(hash, 0)) << n;
-        }
-        while deeper != 0 {
-            step(hashes[deeper.trailing_zeros() as usize], 1);
-            deeper &= deeper - 1;
-        }
-    }
-
-    /// Runs a command and answers through `reply`, under the shard's lock. A read that needs the
-    /// origin returns its flight instead, to be answered by [`Store::finish_read`].
-    #[inline]
+    /// A batch of one command: see [`Batch::execute`].
     pub fn execute(
         &self,
         key: Key<'_>,
@@ -190,26 +169,7 @@ impl Store {
         errands: &mut Errands,
         reply: impl FnOnce(Outcome<'_>),
     ) -> Option<Arc<Flight>> {
-        self.flush_if_due(now);
-        let outcome = match command {
-            Command::Read(read) => return self.shard(key).read(key, read, now, errands, reply),
-            Command::Touch { ttl, wants_cas } => {
-                self.shard(key).touch(key, *ttl, *wants_cas, now, reply);
-                return None;
-            }
-            Command::Write(write) => {
-                self.make_room(write.value.tail.len(), now);
-                self.shard(key).write(key, write, now)
-            }
-            Command::Count(count) => {
-                self.make_room(0, now);
-                self.shard(key).count(key, count, now)
-            }
-            Command::Delete(delete) => self.shard(key).delete(key, delete, now),
-            Command::TooLarge { evict } => self.shard(key).refuse_too_large(key, *evict, now),
-        };
-        reply(outcome);
-        None
+        self.batch(now).execute(key, command, errands, reply)
     }
 
     /// Answers a read whose flight has landed, or has been given up on.
@@ -317,12 +277,7 @@ impl Store {
         let mut busy = false;
         for shard in &self.shards {
             let mut shard = shard.lock();
-            if self.options().sweep && shard.needs_sweep(now) {
-                shard.sweep_step(now);
-                busy = true;
-            } else {
-                busy |= shard.compact_step(Thrift::IDLE, now);
-            }
+            busy |= self.options().sweep && shard.tidy_step(Thrift::IDLE, now);
             MutexGuard::unlock_fair(shard);
         }
         self.make_room(0, now);

@@ -42,7 +42,8 @@ const PAGES: u32 = 1 << 24;
 const ROUTED: u32 = 1 << 25;
 
 const _: () = assert!(INLINE_LIMIT <= 1 << TAIL_BITS && MAX_KEY <= u8::MAX as usize);
-const _: () = assert!(HEADER + MAX_KEY + 16 + ROUTING + MAX_ETAG + INLINE_LIMIT < BLOCK);
+pub const MAX_RECORD: usize = HEADER + MAX_KEY + 16 + ROUTING + MAX_ETAG + INLINE_LIMIT;
+const _: () = assert!(MAX_RECORD < BLOCK / 4);
 
 /// State that changes in place.
 #[derive(Clone, Copy)]

@@ -42,6 +42,20 @@ pub enum Prefetches {
 }
 
 impl Rules {
+    /// A route with nothing but a `ttl`.
+    pub fn new(id: RouteId, key: Template, ttl: Duration) -> Rules {
+        Rules {
+            id,
+            key,
+            ttl,
+            stale: Duration::ZERO,
+            missing_ttl: None,
+            flags: 0,
+            reserve: 0,
+            prefetch: Prefetches::Nothing,
+        }
+    }
+
     /// The routing of a value that is current as of `since`.
     #[inline]
     pub(super) fn routing(&self, source: Source, since: Time) -> Routing {

@@ -105,7 +105,7 @@ impl Shard {
     }
 
     /// The second step of a batch's prefetch. Returns whether another step would help.
-    #[inline]
+    #[inline(always)]
     pub(super) fn prefetch_record(&self, hash: u64, depth: usize) -> bool {
         match self.index.lead(hash, depth) {
             Lead::Record(at) => self.log.prefetch_lines(at, PREFETCH_LINES),
@@ -134,7 +134,7 @@ impl Shard {
     }
 
     /// Finds a key's record, and removes it instead if it has lapsed.
-    #[inline]
+    #[inline(always)]
     pub(super) fn find(&mut self, key: Key<'_>, now: Time) -> Result<Location, Miss> {
         let at =
             self.index.find(key.hash, |at| self.log.record(at).key() == key.bytes).ok_or(Miss::Absent)?;
@@ -158,7 +158,7 @@ impl Shard {
         Some(at)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn item(&self, at: Location, now: Time) -> Item<'_> {
         let record = self.log.record(at);
         let fresh_until = record.routing().map_or(Time::NEVER, |routing| routing.fresh_until);

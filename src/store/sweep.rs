@@ -1,8 +1,12 @@
 //! Walking segments: to drop expired and banned records, and to squeeze out the garbage.
 
+use std::ops::Range;
+use std::time::Duration;
+
 use super::ban::Scope;
 use super::index::Keys;
-use super::log::{Location, SegmentId};
+use super::log::{Location, Queue, SegmentId};
+use super::record::MAX_RECORD;
 use super::shard::Shard;
 use crate::clock::Time;
 use crate::memory::BLOCK;
@@ -13,7 +17,7 @@ const STRIDE: usize = 32;
 const SEARCH: usize = 256;
 /// A segment is swept when an eighth of it has expired, and at least this soon after any of it has.
 const SWEEP_PARTS: usize = 8;
-const LONGEST_LINGER: std::time::Duration = std::time::Duration::from_secs(10);
+const LONGEST_LINGER: Duration = Duration::from_secs(10);
 
 /// A pass over all of a shard's segments, made one step at a time.
 #[derive(Default)]
@@ -35,7 +39,7 @@ pub struct Thrift {
 
 impl Thrift {
     /// With memory to spare, only when it is cheap.
-    pub const IDLE: Thrift = Thrift { parts: 2, window: 2 };
+    pub const IDLE: Thrift = Thrift { parts: 2, window: 3 };
     /// Instead of evicting. It costs up to five moves for each dead record.
     pub const FULL: Thrift = Thrift { parts: 10, window: 6 };
     /// Instead of refusing a write.
@@ -174,49 +178,61 @@ impl Shard {
         self.log.next_due = self.log.next_due.min(due);
     }
 
-    /// Rewrites a few neighbouring segments into fewer, if there are any with enough garbage.
-    pub(super) fn compact_step(&mut self, thrift: Thrift, now: Time) -> bool {
-        for queue in 0..self.log.queues.len() {
-            let (dead, segments) = (self.log.queues[queue].dead, self.log.queues[queue].segments.len());
-            if dead >= (segments * BLOCK / thrift.parts).max(BLOCK)
-                && let Some(window) = self.best_window(queue, thrift.window)
-            {
-                self.compact(queue, window, now);
-                return true;
-            }
-        }
-        false
+    /// Frees memory without evicting, if it can. Returns whether there may be more to do.
+    pub(super) fn tidy_step(&mut self, thrift: Thrift, now: Time) -> bool {
+        self.needs_sweep(now).then(|| self.sweep_step(now)).is_some() || self.compact_step(thrift, now)
     }
 
-    /// The shortest run, among the next few sealed segments, that would fit in one segment fewer.
-    fn best_window(&mut self, queue: usize, longest: usize) -> Option<std::ops::Range<usize>> {
-        let segments = &self.log.queues[queue].segments;
-        // The first is about to be evicted if it has been begun, and the last is being filled.
+    /// Rewrites a few neighbouring segments into fewer, if there are any with enough garbage.
+    pub(super) fn compact_step(&mut self, thrift: Thrift, now: Time) -> bool {
+        self.find_garbage(thrift).map(|(queue, window)| self.compact(queue, window, now)).is_some()
+    }
+
+    /// A queue, and the positions in it that are worth compacting.
+    pub(super) fn find_garbage(&mut self, thrift: Thrift) -> Option<(usize, Range<usize>)> {
+        (0..self.log.queues.len()).find_map(|position| {
+            let queue = &self.log.queues[position];
+            // Neither the segment that is being evicted nor the one that is being filled is waste.
+            let sealed = queue.segments.len().saturating_sub(2) * BLOCK;
+            let waste = sealed.saturating_sub(queue.live).max(queue.dead);
+            let is_wasteful = waste >= (sealed / thrift.parts).max(BLOCK);
+            Some((position, is_wasteful.then(|| self.best_window(position, thrift.window))??))
+        })
+    }
+
+    /// A short run of sealed segments that would fit in one segment fewer. The search goes on from
+    /// where it last ended.
+    fn best_window(&mut self, queue: usize, longest: usize) -> Option<Range<usize>> {
+        /// Having found one, it looks this much further for a shorter one.
+        const CHOICE: usize = 32;
+        let Queue { segments, compact_at, .. } = &self.log.queues[queue];
         let sealed = usize::from(self.log.segment(*segments.front()?).start > 0)..segments.len() - 1;
-        let from =
-            Some(self.log.queues[queue].compact_at).filter(|at| sealed.contains(at)).unwrap_or(sealed.start);
-        let until = sealed.end.min(from + SEARCH / longest.min(8));
-        let mut best: Option<std::ops::Range<usize>> = None;
-        for start in from..until {
+        let from = (*compact_at).clamp(sealed.start, sealed.end.max(sealed.start));
+        let (mut best, mut left, mut reached) = (None::<Range<usize>>, SEARCH, from);
+        for start in (from..sealed.end).chain(sealed.start..from) {
+            if left == 0 {
+                break;
+            }
+            (left, reached) = (left - 1, start);
             let (mut free, mut dead) = (0, 0);
             let longest = best.as_ref().map_or(longest, |best| best.len() - 1);
-            for (end, &id) in (start..).zip(segments.range(start..sealed.end.min(start + longest))) {
+            for (count, &id) in (1..).zip(segments.range(start..sealed.end.min(start + longest))) {
                 let segment = self.log.segment(id);
                 free += BLOCK - segment.live;
                 dead += segment.dead();
-                // Records do not pack perfectly, and space that is free but not dead may stay so.
-                if free >= BLOCK + BLOCK / 32 && dead >= BLOCK / 4 {
-                    best = Some(start..end + 1);
+                // Records do not pack perfectly, so space that is free but not dead may stay so.
+                if free >= BLOCK + if dead >= BLOCK / 4 { BLOCK / 32 } else { count * MAX_RECORD } {
+                    (best, left) = (Some(start..start + count), left.min(CHOICE));
                     break;
                 }
             }
         }
-        self.log.queues[queue].compact_at = best.as_ref().map_or(until, |best| best.end - 1);
+        self.log.queues[queue].compact_at = best.as_ref().map_or(reached, |best| best.start);
         best
     }
 
     /// The new segments take the place of the old in their queue, so no record gains or loses age.
-    fn compact(&mut self, queue: usize, window: std::ops::Range<usize>, now: Time) {
+    fn compact(&mut self, queue: usize, window: Range<usize>, now: Time) {
         let sources: Vec<SegmentId> = self.log.queues[queue].segments.drain(window.clone()).collect();
         let mut packed: Vec<SegmentId> = Vec::new();
         for source in sources {
