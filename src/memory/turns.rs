@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
@@ -26,10 +26,16 @@ pub struct Turns {
 
 #[derive(Default)]
 struct Line {
-    waiting: VecDeque<(usize, oneshot::Sender<Turn>)>,
+    waiting: VecDeque<Request>,
     /// Turns go to each end by turns: nobody starves, and a newcomer need not outwait a crowd.
     newest_is_next: bool,
     halvings: u32,
+}
+
+struct Request {
+    bytes: usize,
+    asked: Instant,
+    sender: oneshot::Sender<Turn>,
 }
 
 impl Turns {
@@ -45,23 +51,23 @@ impl Turns {
     /// Joins the line for room to gather `bytes`. Any size is admitted when no turn is out.
     pub fn ask(self: &Arc<Self>, bytes: usize) -> oneshot::Receiver<Turn> {
         let (sender, receiver) = oneshot::channel();
-        self.line.lock().waiting.push_back((bytes, sender));
+        self.line.lock().waiting.push_back(Request { bytes, asked: Instant::now(), sender });
         self.hand_out();
         receiver
     }
 
     fn hand_out(self: &Arc<Self>) {
         // Outside the lock, because a turn that cannot be delivered comes straight back here.
-        while let Some((bytes, sender)) = self.next_that_fits() {
-            let _ = sender.send(Turn { turns: self.clone(), bytes });
+        while let Some(Request { bytes, asked, sender }) = self.next_that_fits() {
+            let _ = sender.send(Turn { turns: self.clone(), bytes, asked });
         }
     }
 
-    fn next_that_fits(&self) -> Option<(usize, oneshot::Sender<Turn>)> {
+    fn next_that_fits(&self) -> Option<Request> {
         let line = &mut *self.line.lock();
         loop {
             let at = if line.newest_is_next { line.waiting.len().checked_sub(1)? } else { 0 };
-            let (bytes, sender) = line.waiting.get(at)?;
+            let Request { bytes, sender, .. } = line.waiting.get(at)?;
             if sender.is_closed() {
                 line.waiting.remove(at);
             } else if self.promised() == 0 || self.promised() + bytes <= self.share.load(Relaxed) {
@@ -79,6 +85,7 @@ impl Turns {
 pub struct Turn {
     turns: Arc<Turns>,
     bytes: usize,
+    asked: Instant,
 }
 
 impl Turn {
@@ -91,8 +98,11 @@ impl Turn {
         }
     }
 
-    pub fn patience(&self) -> Duration {
-        LONGEST_PATIENCE / (1 << self.turns.line.lock().halvings)
+    /// How much longer to wait for a peer that has been `stalled` so long. Patience is cut short only
+    /// for one that has had the longest patience, since it asked, to queue its bytes.
+    pub fn patience_left(&self, stalled: Duration, now: Instant) -> Duration {
+        let patience = LONGEST_PATIENCE / (1 << self.turns.line.lock().halvings);
+        patience.saturating_sub(stalled).max((self.asked + LONGEST_PATIENCE).saturating_duration_since(now))
     }
 
     pub fn is_wanted(&self) -> bool {
@@ -161,9 +171,14 @@ mod tests {
     fn patience_falls_with_forfeits_and_recovers() {
         let turns = turns(10);
         let turn = || turns.ask(1).try_recv().unwrap();
+        let patience = |waited| {
+            let turn = turn();
+            turn.patience_left(Duration::ZERO, turn.asked + waited)
+        };
         (0..100).for_each(|_| turn().forfeit());
-        assert_eq!(turn().patience(), LONGEST_PATIENCE / 16);
+        assert_eq!(patience(LONGEST_PATIENCE), LONGEST_PATIENCE / 16);
+        assert_eq!(patience(Duration::ZERO), LONGEST_PATIENCE);
         (0..4).for_each(|_| turn().finish());
-        assert_eq!(turn().patience(), LONGEST_PATIENCE);
+        assert_eq!(patience(LONGEST_PATIENCE), LONGEST_PATIENCE);
     }
 }

@@ -3,9 +3,10 @@
 use std::io;
 use std::pin::Pin;
 use std::task::{self, Poll, ready};
+use std::time::{Duration, Instant};
 
 use tokio::sync::oneshot;
-use tokio::time::{Instant, Sleep};
+use tokio::time::Sleep;
 
 use crate::memory::{Memory, Turn};
 use crate::net::{Client, Waiting};
@@ -35,7 +36,7 @@ impl TurnState {
         }
         if let TurnState::InLine(line) = self {
             let turn = ready!(Pin::new(line).poll(waker)).expect("the line outlives its connections");
-            let timer = Box::pin(tokio::time::sleep(turn.patience()));
+            let timer = Box::pin(tokio::time::sleep(turn.patience_left(Duration::ZERO, Instant::now())));
             *self = TurnState::Held(turn, timer);
         }
         Poll::Ready(())
@@ -63,8 +64,8 @@ impl TurnState {
     pub fn check_stall(&mut self, client: &Client, waker: &mut task::Context<'_>) -> io::Result<()> {
         let TurnState::Held(turn, timer) = self else { return Ok(()) };
         while timer.as_mut().poll(waker).is_ready() {
-            let patience = turn.patience();
-            let left = patience.saturating_sub(client.stalled_for());
+            let now = Instant::now();
+            let left = turn.patience_left(client.stalled_for(), now);
             if left.is_zero() && turn.is_wanted() {
                 if let TurnState::Held(turn, _) = std::mem::take(self) {
                     turn.forfeit();
@@ -72,7 +73,8 @@ impl TurnState {
                 client.note_stall_kick();
                 return Err(io::Error::other("it stalled while others waited for memory"));
             }
-            timer.as_mut().reset(Instant::now() + if left.is_zero() { patience } else { left });
+            let pause = if left.is_zero() { turn.patience_left(Duration::ZERO, now) } else { left };
+            timer.as_mut().reset((now + pause).into());
         }
         Ok(())
     }
