@@ -5,6 +5,7 @@
 //! empty the cache.
 
 mod account;
+mod heap;
 mod pool;
 mod prefetch;
 mod turns;
@@ -17,6 +18,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use parking_lot::Mutex;
 
 pub use account::{Account, Charge};
+use heap::Heap;
 use pool::{Extent, Pool};
 pub use prefetch::{CACHE_LINE, prefetch};
 pub use turns::{Turn, Turns};
@@ -33,7 +35,7 @@ const RESIDENT_SLACK: usize = 2 * MIB;
 
 pub struct Memory {
     limit: AtomicUsize,
-    /// Segments, stored large values, the index and the ghosts.
+    /// Segments, stored large values, the index and the ghosts; and TLS sessions, which stay too.
     pub items: Arc<Account>,
     /// Values on their way in from an origin.
     pub loads: Arc<Account>,
@@ -44,6 +46,7 @@ pub struct Memory {
     /// Who may go on receiving something large while clients are crowded.
     pub turns: Arc<Turns>,
     pools: Mutex<Pools>,
+    heap: Heap,
 }
 
 /// Two pools, because scattered pages would leave no room for a whole block in one.
@@ -80,6 +83,7 @@ impl Memory {
             orphans: Arc::default(),
             turns: Arc::default(),
             pools: Mutex::default(),
+            heap: Heap::default(),
         };
         memory.set_limit(limit);
         Arc::new(memory)
@@ -93,10 +97,11 @@ impl Memory {
     pub fn set_limit(&self, limit: usize) {
         self.limit.store(limit, Relaxed);
         self.loads.set_share(limit / 4);
-        // Buffers come from `malloc`, which may keep them: their share grows slower than the limit.
-        let clients = (limit / 4).min(12 * MIB + limit / 16).max(4 * MIB);
+        let share = |base: usize| (limit / 4).min(base + limit / 16).max(4 * MIB);
+        // Buffers come from `malloc`, which wastes some: their share grows slower than the limit.
+        let clients = share(8 * MIB);
         self.clients.set_share(clients);
-        self.orphans.set_share(clients);
+        self.orphans.set_share(share(12 * MIB));
         self.turns.set_share(clients / 2);
     }
 
@@ -130,6 +135,12 @@ impl Memory {
                 excess => pools.release(excess.min(MIB)),
             }
         }
+    }
+
+    /// Gives back the memory that a change in traffic has left resident. Call it often.
+    pub fn tidy(&self) {
+        self.settle();
+        self.heap.trim_after_fall(self.clients.held() + self.loads.held());
     }
 
     /// Free bytes that are still resident.

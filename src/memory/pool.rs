@@ -4,7 +4,7 @@
 //! outgrow `-m`. A pool knows which of its free bytes are resident and can hand them back.
 //!
 //! # Safety
-//! This file and `prefetch.rs` hold all of the crate's `unsafe`. Here it rests on one rule: each
+//! This file, `heap.rs` and `prefetch.rs` hold all of the crate's `unsafe`. Here the rule is: each
 //! byte of a mapping is in exactly one of `warm`, `cold` or a live [`Extent`]. Extents are made
 //! only from ranges just removed from the free sets, cannot be cloned, and are consumed when they
 //! return. So an extent's slice is never aliased, and only unlent bytes are released. Each extent

@@ -281,6 +281,7 @@ async fn patrol(clients: Weak<Clients>, alarm: Arc<Notify>, idle_timeout: Option
         let Memory { clients: buffers, orphans, .. } = &*clients.memory;
         clients.shed(buffers, clients.buffers_brink(), |slot| slot.buffers.load(Relaxed));
         clients.shed(orphans, orphans.share() + orphans.overdraft(), |slot| slot.values.load(Relaxed));
+        clients.memory.tidy();
         if let Some(timeout) = idle_timeout.filter(|_| checked.elapsed() > IDLE_CHECK_EVERY) {
             checked = Instant::now();
             clients.close_idle(timeout);

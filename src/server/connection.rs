@@ -27,7 +27,7 @@ use crate::protocol::Output;
 const READ_SIZE: usize = 64 << 10;
 const UPLOAD_READ_SIZE: usize = 256 << 10;
 /// While clients are crowded. Every connection may end up keeping a few of these.
-const CROWDED_READ_SIZE: usize = 4 << 10;
+const CROWDED_READ_SIZE: usize = 3 << 10;
 /// Slices in one vectored write.
 const SLICES: usize = 128;
 /// A connection that has moved this many bytes, or gone this many rounds, lets the others go first.

@@ -6,7 +6,7 @@ use crate::memory::{INLINE_LIMIT, Value, ValueRef, ValueWriter};
 use crate::protocol::MAX_LIST_LINE;
 
 /// Any command with a value under the inline limit fits, so those never wait for room.
-const SMALL_INPUT: usize = 12 << 10;
+const SMALL_INPUT: usize = 9 << 10;
 
 #[derive(Default)]
 pub struct Input {

@@ -36,6 +36,8 @@ use crate::net::{Accepted, Acceptor, Client, Clients, Endpoint, Listener, Transp
 use crate::security::Security;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// What rustls keeps for a connection that is idle.
+const TLS_SESSION_BYTES: usize = 9 << 10;
 const TOO_MANY: &[u8] = b"ERROR Too many open connections\r\n";
 
 /// What every connection can see.
@@ -144,6 +146,7 @@ async fn accept(mut acceptor: Acceptor, tls: bool, context: Arc<Context>, worker
 
 async fn serve(accepted: Accepted, tls: bool, client: Client, context: Arc<Context>) -> io::Result<()> {
     let mut transport = accepted.into_transport()?;
+    let _session = tls.then(|| context.cache.memory().items.charge(TLS_SESSION_BYTES));
     if tls {
         // Boxed, or the handshake's state would stay in the task of every plain connection.
         transport = Box::pin(handshake(transport, &context)).await?;
