@@ -87,6 +87,6 @@ install_test_tools() {
     install_python_packages
     install_origins
     install_from_debian memcached=memcached memccapable=libmemcached-tools nutcracker=nutcracker \
-        chromium=chromium promtool=prometheus
+        chromium=chromium promtool=prometheus faketime=faketime
     install_from_conda_forge "$conda/bin/docker-compose=docker-compose"
 }

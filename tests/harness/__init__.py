@@ -5,6 +5,7 @@ Every server starts when it is constructed and is a context manager that ends it
 
 from harness.caches import Larder, Memcached, larder_binary, run_larder
 from harness.certificates import Certificates
+from harness.crowd import Crowd
 from harness.databases import Database, MariaDB, MySQL, SqlServer, start_sql_server
 from harness.process import HOST, ROOT, Missing, Server, environment, find_program, free_port
 from harness.proxy import Fault, Proxy
@@ -17,6 +18,7 @@ __all__ = [
     "ROOT",
     "Bucket",
     "Certificates",
+    "Crowd",
     "Database",
     "Fault",
     "Larder",
