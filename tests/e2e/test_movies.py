@@ -6,6 +6,7 @@ import subprocess
 import urllib.request
 from types import SimpleNamespace
 
+import psutil
 import pytest
 from playwright.sync_api import expect
 from werkzeug.security import check_password_hash, generate_password_hash
@@ -116,6 +117,23 @@ def test_the_sample_data_is_like_the_real_thing(origins, sql_server, media):
     ]
     assert (len(sizes), sum(size > 1 << 20 for size in sizes)) == (100, 4)
     assert 150_000 < statistics.median(sizes) < 210_000
+
+
+def test_the_script_runs_it_without_docker_and_leaves_nothing_behind():
+    env = harness.environment({"LARDER_BIN": harness.larder_binary()})
+    with subprocess.Popen(
+        [harness.ROOT / "examples/movies/run"], env=env, stdout=subprocess.PIPE, text=True
+    ) as run:
+        try:
+            url = next(line.split()[1] for line in run.stdout if line.startswith("Site"))
+            visitor = urllib.request.build_opener(urllib.request.HTTPCookieProcessor())
+            with visitor.open(f"{url}/login", f"member=1&password={seed.PASSWORD}".encode()) as home:
+                assert home.read().count(b"<img ") == 30
+            servers = psutil.Process(run.pid).children(recursive=True)
+        finally:
+            run.terminate()
+        assert run.wait() == 0
+    assert len(servers) >= 3 and not any(server.is_running() for server in servers)
 
 
 @pytest.fixture(scope="module")
