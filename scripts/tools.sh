@@ -57,7 +57,7 @@ install_from_conda_forge() {
     mapfile -t packages < <(missing "$@")
     ((${#packages[@]})) || return 0
     if ! command -v micromamba >/dev/null; then
-        echo "No micromamba, so no ${packages[*]}: MariaDB and an in-process S3 server stand in"
+        echo "No micromamba, so going on without: ${packages[*]}"
         return
     fi
     echo "Installing from conda-forge into $conda: ${packages[*]}"

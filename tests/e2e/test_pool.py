@@ -27,13 +27,15 @@ def through_twemproxy(nodes, cleanup):
     proxy = cleanup(harness.Server())
     pool = {
         "listen": proxy.hostport,
+        "hash": "md5",
         "distribution": "ketama",
         "auto_eject_hosts": "true",
         "server_failure_limit": 1,
         "server_retry_timeout": 600_000,
     }
     lines = ["pool:", *(f"  {name}: {value}" for name, value in pool.items()), "  servers:"]
-    lines += [f"    - {node.hostport}:1" for node in nodes]
+    # Named, so that the ring does not depend on which ports were free.
+    lines += [f"    - {node.hostport}:1 node{n}" for n, node in enumerate(nodes)]
     (proxy.folder / "pool.yml").write_text("\n".join(lines) + "\n")
     proxy.launch([nutcracker, "-c", "pool.yml", "-a", harness.HOST, "-s", harness.free_port()])
     return pymemcache.Client(proxy.address, timeout=30)
