@@ -1,0 +1,378 @@
+//! Loads against everything else, through a real socket. The origin is a fake that holds each load
+//! at a gate, so every interleaving is forced rather than hoped for.
+
+use std::collections::HashMap;
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpStream;
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use larder::cache::{Cache, OnError, OriginOptions, PrefetchRule, RouteOptions};
+use larder::net::Listener;
+use larder::origin::{Answer, Backend, Cursor, Error, Found, Request, Room, Scan};
+use larder::security::Security;
+use larder::server::{Server, ServerOptions};
+use larder::store::StoreOptions;
+use tokio::runtime::Runtime;
+use tokio::sync::oneshot;
+
+const PATIENCE: Duration = Duration::from_secs(20);
+/// The name under which a listing waits at the gate.
+const PAGE: &str = "(page)";
+
+/// A value, an absence or a failure.
+type Verdict = Result<Option<&'static str>, Error>;
+type Held = (String, oneshot::Sender<Verdict>);
+
+struct Gate(mpsc::Sender<Held>);
+
+impl Gate {
+    async fn hold(&self, name: &[u8]) -> Verdict {
+        let (open, opened) = oneshot::channel();
+        self.0.send((String::from_utf8_lossy(name).into(), open)).unwrap();
+        opened.await.expect("the test makes this backend panic")
+    }
+}
+
+#[async_trait]
+impl Backend for Gate {
+    async fn load(&self, request: &Request, room: &Room) -> Result<Answer, Error> {
+        Ok(match self.hold(&request.key).await? {
+            Some(value) => Answer::Found { value: room.copy(value.as_bytes()).await?, etag: None },
+            None => Answer::Absent,
+        })
+    }
+
+    async fn scan(&self, _: &Scan, room: &Room, found: &mut Found<'_>) -> Result<Option<Cursor>, Error> {
+        let value = self.hold(PAGE.as_bytes()).await?.unwrap();
+        for key in ["k:1", "k:2", "k:3", "k:4"] {
+            found(key.as_bytes(), Some(room.copy(value.as_bytes()).await?));
+        }
+        Ok(None)
+    }
+
+    fn describe(&self, _: &Request) -> String {
+        "the gate".into()
+    }
+}
+
+struct Node {
+    cache: Arc<Cache>,
+    address: String,
+    arrivals: mpsc::Receiver<Held>,
+    _server: Server,
+    _runtime: Runtime,
+}
+
+impl Node {
+    fn start(adjust: impl FnOnce(&mut RouteOptions)) -> Node {
+        let runtime = Runtime::new().unwrap();
+        let (gate, arrivals) = mpsc::channel();
+        let origin = OriginOptions { timeout: 3 * PATIENCE, ..OriginOptions::new("gate") };
+        let mut route = RouteOptions::new(
+            "keys",
+            "k:{id:int}".parse().unwrap(),
+            origin,
+            Arc::new(Gate(gate)),
+            30 * PATIENCE,
+        );
+        route.wait = PATIENCE;
+        adjust(&mut route);
+        let listener = Listener::tcp("127.0.0.1:0".parse().unwrap(), 512).unwrap();
+        let address = listener.address().to_string();
+        let (cache, server) = runtime.block_on(async {
+            let cache = Cache::start(StoreOptions::default());
+            cache.set_routes(vec![route]);
+            let options = ServerOptions { threads: 2, ..ServerOptions::default() };
+            (cache.clone(), Server::start(cache, options, vec![listener], Security::default()).unwrap())
+        });
+        Node { cache, address, arrivals, _server: server, _runtime: runtime }
+    }
+
+    fn client(&self, request: &str) -> Client {
+        let stream = TcpStream::connect(&self.address).unwrap();
+        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        (&stream).write_all(request.replace('|', "\r\n").as_bytes()).unwrap();
+        Client(BufReader::new(stream))
+    }
+
+    fn ask(&self, request: &str, reply: &str) {
+        self.client(request).gets(reply);
+    }
+
+    /// Waits for the next load to reach the gate.
+    fn held(&self, key: &str) -> Load {
+        let (name, open) = self.arrivals.recv_timeout(PATIENCE).unwrap();
+        assert_eq!(name, key);
+        Load(open)
+    }
+
+    fn all_held(&self, count: usize) -> HashMap<String, Load> {
+        (0..count)
+            .map(|_| self.arrivals.recv_timeout(PATIENCE).unwrap())
+            .map(|(key, open)| (key, Load(open)))
+            .collect()
+    }
+
+    fn until(&self, condition: impl Fn(&larder::cache::RouteReport) -> bool) {
+        let holds = || condition(&self.cache.route_reports()[0]);
+        assert!((0..4000).any(|_| holds() || (std::thread::sleep(PATIENCE / 4000), false).1));
+    }
+}
+
+struct Load(oneshot::Sender<Verdict>);
+
+impl Load {
+    fn finds(self, value: &'static str) {
+        self.0.send(Ok(Some(value))).unwrap();
+    }
+
+    fn finds_nothing(self) {
+        self.0.send(Ok(None)).unwrap();
+    }
+
+    fn fails(self) {
+        self.0.send(Err(Error::outage("down"))).unwrap();
+    }
+}
+
+struct Client(BufReader<TcpStream>);
+
+impl Client {
+    fn line(&mut self) -> String {
+        let mut line = String::new();
+        self.0.read_line(&mut line).unwrap();
+        line.replace("\r\n", "|")
+    }
+
+    #[track_caller]
+    fn gets(&mut self, reply: &str) {
+        assert_eq!(reply.matches('|').map(|_| self.line()).collect::<String>(), reply);
+    }
+}
+
+#[test]
+fn a_load_never_overwrites_a_write() {
+    for (write, reply) in
+        [("set k:1 0 0 3|new|", "STORED|"), ("add k:1 0 0 3|new|", "STORED|"), ("ms k:1 3|new|", "HD|")]
+    {
+        let node = Node::start(|_| {});
+        let mut reader = node.client("get k:1|");
+        let load = node.held("k:1");
+        node.ask(write, reply);
+        load.finds("old");
+        reader.gets("VALUE k:1 0 3|old|END|");
+        node.ask("get k:1|", "VALUE k:1 0 3|new|END|");
+    }
+}
+
+#[test]
+fn after_an_invalidation_a_load_neither_stores_nor_is_joined() {
+    let invalidations: [&dyn Fn(&Node); 8] = [
+        &|node| node.ask("delete k:1|", "NOT_FOUND|"),
+        &|node| node.ask("md k:1 I|", "NF|"),
+        &|node| node.ask("flush_all|", "OK|"),
+        &|node| node.ask("purge k:|", "OK|"),
+        &|node| node.ask("set k:1 0 -1 1|x|", "STORED|"),
+        &|node| node.ask("set k:1 0 0 2000000|", "SERVER_ERROR object too large for cache|"),
+        &|node| node.cache.invalidate(&node.cache.route("keys").unwrap(), b"k:1"),
+        &|node| node.cache.purge_route(&node.cache.route("keys").unwrap()),
+    ];
+    for (invalidate, old_lands_last) in itertools::iproduct!(invalidations, [false, true]) {
+        let node = Node::start(|_| {});
+        let mut early = node.client("get k:1|");
+        let old = node.held("k:1");
+        invalidate(&node);
+        let mut late = node.client("get k:1|");
+        let new = node.held("k:1");
+        let mut landings = [(old, "old", &mut early), (new, "new", &mut late)];
+        landings.rotate_left(old_lands_last.into());
+        for (load, value, reader) in landings {
+            load.finds(value);
+            reader.gets(&format!("VALUE k:1 0 3|{value}|END|"));
+        }
+        node.ask("get k:1|", "VALUE k:1 0 3|new|END|");
+    }
+}
+
+#[test]
+fn a_delayed_flush_cancels_the_loads_under_way_when_it_fires() {
+    let node = Node::start(|_| {});
+    node.ask("set k:9 0 0 1|x|flush_all 2|", "STORED|OK|");
+    let mut reader = node.client("get k:1|");
+    let load = node.held("k:1");
+    node.until(|route| route.items == 0);
+    load.finds("old");
+    reader.gets("VALUE k:1 0 3|old|END|");
+    node.ask("touch k:1 0|", "NOT_FOUND|");
+}
+
+#[test]
+fn the_token_of_a_superseded_load_wins_no_cas() {
+    let node = Node::start(|_| {});
+    let mut reader = node.client("gets k:1|");
+    let load = node.held("k:1");
+    node.ask("ms k:1 3 c q|new|mn|", "MN|");
+    load.finds("old");
+    let token = reader.line().rsplit(' ').next().unwrap().to_owned();
+    node.ask(&format!("cas k:1 0 0 1 {token}x|"), "EXISTS|");
+}
+
+#[test]
+fn an_absence_is_remembered_until_a_write_but_not_if_it_was_superseded() {
+    let node = Node::start(|route| route.missing_ttl = Some(10 * PATIENCE));
+    for superseded in [true, false] {
+        let mut reader = node.client("get k:1|");
+        let load = node.held("k:1");
+        if superseded {
+            node.ask("delete k:1|", "NOT_FOUND|");
+        }
+        load.finds_nothing();
+        reader.gets("END|");
+    }
+    node.ask("get k:1|delete k:1|", "END|NOT_FOUND|");
+    let _reader = node.client("get k:1|");
+    node.held("k:1");
+}
+
+#[test]
+fn one_load_serves_everyone_who_waits_and_holds_up_nobody_else() {
+    let node = Node::start(|_| {});
+    let readers: Vec<_> = (0..200).map(|_| node.client("get k:1|")).collect();
+    node.until(|route| route.coalesced == 199);
+    node.ask("set other 0 0 1|x|get other|", "STORED|VALUE other 0 1|x|END|");
+    node.held("k:1").finds("v");
+    readers.into_iter().for_each(|mut reader| reader.gets("VALUE k:1 0 1|v|END|"));
+    node.until(|route| (route.loads, route.misses, route.hits) == (1, 200, 0));
+}
+
+#[test]
+fn a_pipeline_loads_together_and_answers_in_order() {
+    let node = Node::start(|_| {});
+    let mut reader = node.client("set a 0 0 1|a|get k:1 a k:2|mg k:3 v q|mn|get k:4|");
+    let mut loads = node.all_held(4);
+    loads.remove("k:4").unwrap().finds("4");
+    loads.remove("k:3").unwrap().finds_nothing();
+    loads.remove("k:2").unwrap().finds("2");
+    loads.remove("k:1").unwrap().finds("1");
+    reader.gets("STORED|VALUE k:1 0 1|1|VALUE a 0 1|a|VALUE k:2 0 1|2|END|MN|VALUE k:4 0 1|4|END|");
+}
+
+#[test]
+fn pipelined_commands_act_as_if_sent_one_at_a_time() {
+    let node = Node::start(|_| {});
+    let mut reader = node.client("get k:1|incr k:1 1|gat -1 k:2|touch k:2 0|quit|");
+    node.held("k:1").finds("41");
+    node.held("k:2").finds("v");
+    reader.gets("VALUE k:1 0 2|41|END|42|VALUE k:2 0 1|v|END|NOT_FOUND|");
+    assert_eq!(reader.line(), "");
+}
+
+#[test]
+fn only_reads_load() {
+    let node = Node::start(|_| {});
+    node.ask(
+        "touch k:1 0|incr k:1 1|append k:1 0 0 1|x|replace k:1 0 0 1|x|get k:01|add k:1 0 0 1|x|",
+        "NOT_FOUND|NOT_FOUND|NOT_STORED|NOT_STORED|END|STORED|",
+    );
+    assert_eq!(node.cache.route_reports()[0].misses, 0);
+}
+
+#[test]
+fn placeholders_and_stale_marks_are_not_values() {
+    let node = Node::start(|_| {});
+    let mut reader = node.client("mg k:1 v N30|get k:1|md k:1 I|mg k:1 v|get k:1|");
+    node.held("k:1").finds_nothing();
+    node.held("k:1").finds("a");
+    node.held("k:1").finds("b");
+    reader.gets("VA 0 W||VALUE k:1 0 1|a|END|HD|VA 1 X W|a|VALUE k:1 0 1|b|END|");
+}
+
+#[test]
+fn nothing_a_client_asks_passes_the_ttl_of_the_route() {
+    let node = Node::start(|route| route.ttl = Duration::from_secs(100));
+    let mut client = node.client("set k:1 0 0 1|x|touch k:1 9999|gat 0 k:1|mg k:1 T9999 t|");
+    client.gets("STORED|TOUCHED|VALUE k:1 0 1|x|END|");
+    assert!((80..=100).contains(&client.line().trim_matches(|c: char| !c.is_numeric()).parse().unwrap()));
+}
+
+#[test]
+fn a_late_load_answers_a_miss_and_goes_on() {
+    let node = Node::start(|route| route.wait = Duration::from_millis(50));
+    node.ask("get k:1|", "END|");
+    node.held("k:1").finds("v");
+    node.until(|route| (route.items, route.late) == (1, 1));
+    node.ask("get k:1|", "VALUE k:1 0 1|v|END|");
+}
+
+#[test]
+fn a_failure_or_a_panic_is_one_ending_for_the_command_and_is_not_remembered() {
+    const FAILED: &str = "SERVER_ERROR the origin failed or was too slow|";
+    for (on_error, ending) in [(OnError::Miss, "END|"), (OnError::Error, FAILED)] {
+        let node = Node::start(|route| (route.on_error, route.missing_ttl) = (on_error, Some(PATIENCE)));
+        let mut reader = node.client("set a 0 0 1 noreply|a|get k:1 a|get a|");
+        node.held("k:1").fails();
+        reader.gets(&format!("VALUE a 0 1|a|{ending}VALUE a 0 1|a|END|"));
+        let mut reader = node.client("get k:1|");
+        drop(node.held("k:1"));
+        reader.gets(ending);
+    }
+}
+
+#[test]
+fn a_preload_stores_nothing_that_changed_while_its_page_was_read() {
+    let node = Node::start(|route| route.preload = true);
+    let page = node.held(PAGE);
+    node.ask("set k:1 0 0 3|new|delete k:2|", "STORED|NOT_FOUND|");
+    let mut reader = node.client("get k:3|");
+    node.held("k:3").finds("new");
+    reader.gets("VALUE k:3 0 3|new|END|");
+    assert!(!node.cache.is_ready());
+    page.finds("old");
+    node.until(|_| node.cache.is_ready());
+    node.ask(
+        "touch k:2 0|get k:1 k:3 k:4|",
+        "NOT_FOUND|VALUE k:1 0 3|new|VALUE k:3 0 3|new|VALUE k:4 0 3|old|END|",
+    );
+}
+
+#[test]
+fn a_page_that_a_purge_overtook_is_read_again() {
+    let node = Node::start(|route| route.preload = true);
+    let page = node.held(PAGE);
+    node.ask("purge k|", "OK|");
+    page.finds("old");
+    let again = node.held(PAGE);
+    node.ask("touch k:1 0|", "NOT_FOUND|");
+    again.finds("new");
+    node.until(|route| route.items == 4);
+    node.ask("get k:1|", "VALUE k:1 0 3|new|END|");
+}
+
+#[test]
+fn a_get_overtakes_the_prefetches_that_wait_before_its_own() {
+    let node = Node::start(|route| route.origin.max_loads = 1);
+    node.ask("prefetch k:1 k:2 k:3|", "OK|");
+    let first = node.held("k:1");
+    let mut reader = node.client("get k:3|");
+    node.until(|route| route.prefetch_used == 1);
+    first.finds("1");
+    node.held("k:3").finds("3");
+    reader.gets("VALUE k:3 0 1|3|END|");
+    node.held("k:2").finds("2");
+    node.until(|route| (route.items, route.loads, route.prefetch_issued) == (3, 3, 3));
+}
+
+#[test]
+fn a_cycle_of_prefetch_rules_ends_and_bad_json_is_only_counted() {
+    let rule = PrefetchRule { each: Some("$[*]".parse().unwrap()), key: "k:{value}".parse().unwrap() };
+    let node = Node::start(|route| route.prefetch = vec![rule]);
+    let mut reader = node.client("get k:1|");
+    node.held("k:1").finds("[2]");
+    reader.gets("VALUE k:1 0 3|[2]|END|");
+    node.held("k:2").finds("[1,2,3]");
+    node.held("k:3").finds("[1,");
+    node.until(|route| (route.items, route.loads, route.prefetch_malformed) == (3, 3, 1));
+    node.ask("get k:3|", "VALUE k:3 0 3|[1,|END|");
+}
