@@ -2,6 +2,7 @@
 //!
 //! It is one to one, so a listing or an event names exactly one key. A name with a `.`, `..` or
 //! empty segment has no key: servers resolve such names to other objects, even in other buckets.
+//! Nor has one with a backslash, which SeaweedFS reads as a slash.
 
 use crate::template::{Capture, Kind, Template};
 
@@ -25,7 +26,7 @@ pub enum ObjectNamesError {
     )]
     Unused(String),
     #[error(
-        "an object name cannot have an empty, \".\" or \"..\" segment; remove it, or the / at either end"
+        "an object name cannot have a backslash, or an empty, \".\" or \"..\" segment; remove it, or the / at either end"
     )]
     BadSegment,
 }
@@ -33,7 +34,7 @@ pub enum ObjectNamesError {
 impl ObjectNames {
     /// What `explain` says of a key that names no object.
     pub(super) const NO_OBJECT: &str =
-        "nothing: the key has an empty, . or .. segment, or is a second spelling";
+        "nothing: the key has a backslash or an empty, . or .. segment, or is a second spelling";
 
     /// Without an `object` template, an object is named by the key itself.
     pub fn new(key: &Template, object: Option<&Template>) -> Result<ObjectNames, ObjectNamesError> {
@@ -114,7 +115,7 @@ fn translate(captures: &[Capture], from: &Template, to: &Template) -> Option<Vec
 }
 
 fn is_plain(name: &str) -> bool {
-    !name.contains('\0') && name.split('/').all(|segment| !matches!(segment, "" | "." | ".."))
+    !name.contains(['\0', '\\']) && name.split('/').all(|segment| !matches!(segment, "" | "." | ".."))
 }
 
 #[cfg(test)]
@@ -148,7 +149,7 @@ mod tests {
     #[test]
     fn other_spellings_name_nothing() {
         let posters = try_names("p/{name}", "p/{name}").unwrap();
-        for name in ["p/../secret", "p/./a", "p//a", "p/a/", "p/..", "p/a\0"] {
+        for name in ["p/../secret", "p/./a", "p//a", "p/a/", "p/..", "p/a\0", "p/..\\secret", "p/a\\b"] {
             assert_eq!((object_of(&posters, name), posters.key(name)), (None, None), "{name}");
         }
         assert_eq!(try_names("recs:{id:int}", "recs/{id}.json").unwrap().key("recs/007.json"), None);

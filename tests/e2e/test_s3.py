@@ -102,6 +102,7 @@ def test_dot_and_empty_segments_never_reach_the_server(start_larder, bucket, sta
     )
 
     assert larder.connect().get_many("p:../secret", "p:./a", "p:/a", "p:a/", "p:x/../a", "p:..") == {}
+    assert larder.connect().get("p:..\\secret") is None  # SeaweedFS would serve it
     assert proxy.count(b"secret") == proxy.count(b"/./") == proxy.count(b"/..") == proxy.count(b"//a") == 0
     assert larder.route_stat("posters", "errors") == 0
 

@@ -11,13 +11,16 @@ use http_body_util::Limited;
 const LONGEST_ERROR: usize = 64 << 10;
 const LONGEST_LISTING: usize = 8 << 20;
 
-/// Refuses a reply whose end could not be told from a broken connection, and bounds error bodies.
 #[derive(Debug)]
-pub struct ReplyGuard;
+pub enum Guard {
+    /// Refuses a reply whose end could not be told from a broken connection, and bounds error bodies.
+    Framing,
+    ListingSize,
+}
 
-impl Intercept for ReplyGuard {
+impl Intercept for Guard {
     fn name(&self) -> &'static str {
-        "ReplyGuard"
+        "Guard"
     }
 
     fn modify_before_deserialization(
@@ -28,32 +31,15 @@ impl Intercept for ReplyGuard {
     ) -> Result<(), BoxError> {
         let reply = context.response_mut();
         let has = |header| reply.headers().contains_key(header);
-        if !reply.status().is_success() {
-            limit_body(reply, LONGEST_ERROR);
-        } else if reply.status().as_u16() != 200 {
-            return Err(format!("HTTP {} is not a whole object", reply.status()).into());
-        } else if !has("content-length") && !has("transfer-encoding") {
-            return Err("the reply has neither a length nor chunks, so it may be cut short".into());
+        match (self, reply.status().as_u16()) {
+            (Guard::ListingSize, _) => limit_body(reply, LONGEST_LISTING),
+            (_, 200) if has("content-length") || has("transfer-encoding") => {}
+            (_, 200) => {
+                return Err("the reply has neither a length nor chunks, so it may be cut short".into());
+            }
+            (_, status @ 201..300) => return Err(format!("HTTP {status} is not a whole object").into()),
+            _ => limit_body(reply, LONGEST_ERROR),
         }
-        Ok(())
-    }
-}
-
-#[derive(Debug)]
-pub struct ListingGuard;
-
-impl Intercept for ListingGuard {
-    fn name(&self) -> &'static str {
-        "ListingGuard"
-    }
-
-    fn modify_before_deserialization(
-        &self,
-        context: &mut BeforeDeserializationInterceptorContextMut<'_>,
-        _: &RuntimeComponents,
-        _: &mut ConfigBag,
-    ) -> Result<(), BoxError> {
-        limit_body(context.response_mut(), LONGEST_LISTING);
         Ok(())
     }
 }

@@ -15,7 +15,7 @@ use aws_sdk_s3::operation::get_object::GetObjectOutput;
 use aws_sdk_s3::operation::list_objects_v2::ListObjectsV2Output;
 use tokio::sync::OnceCell;
 
-use self::guards::{ListingGuard, ReplyGuard};
+use self::guards::Guard;
 use super::{Answer, Backend, Cursor, Error, Fault, Finding, Found, ObjectNames, Request, Room, Scan, aws};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -51,7 +51,7 @@ impl Bucket {
                 settings.endpoint_url().is_some() || std::env::var_os("AWS_ENDPOINT_URL_S3").is_some();
             let mut config = aws_sdk_s3::config::Builder::from(&settings).force_path_style(by_path);
             config.set_http_client(transport::frugal_client(settings.endpoint_url()));
-            Ok(Client::from_conf(config.interceptor(ReplyGuard).build()))
+            Ok(Client::from_conf(config.interceptor(Guard::Framing).build()))
         };
         self.client.get_or_try_init(|| Box::pin(connect())).await
     }
@@ -74,7 +74,8 @@ impl Bucket {
 
     async fn list(&self, prefix: &str, token: Option<String>) -> Result<ListObjectsV2Output, Error> {
         let request = self.client().await?.list_objects_v2().bucket(&self.options.bucket).prefix(prefix);
-        let page = request.set_continuation_token(token).customize().interceptor(ListingGuard).send().await;
+        let page =
+            request.set_continuation_token(token).customize().interceptor(Guard::ListingSize).send().await;
         page.map_err(|error| self.failure(&error, "allow s3:ListBucket on the bucket, for preload and warm"))
     }
 
