@@ -1,5 +1,6 @@
 // Polls status.json and draws the last two minutes. Text from the server only ever becomes text nodes.
 const POLL_MS = 1000;
+const PATIENCE_MS = 5000;
 const WINDOW_S = 120;
 const COLOURS = 8;
 // Readings, oldest first. Rates are the differences between neighbours.
@@ -149,10 +150,10 @@ function draw(reading) {
 }
 
 async function poll() {
-  setTimeout(poll, POLL_MS);
-  const reading = await fetch("status.json", { signal: AbortSignal.timeout(POLL_MS) })
+  const reading = await fetch("status.json", { signal: AbortSignal.timeout(PATIENCE_MS) })
     .then((reply) => reply.json())
     .catch(() => null);
+  setTimeout(poll, POLL_MS);
   if (!reading) return show("state", badge("bad", "unreachable"));
   const restarted = reading.uptime < readings.at(-1)?.uptime;
   readings = [...(restarted ? [] : readings.filter((old) => reading.uptime - old.uptime <= WINDOW_S)), reading];

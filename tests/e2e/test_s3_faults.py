@@ -240,6 +240,21 @@ def test_max_loads_holds_on_a_cold_start_and_after_flush_all(start_larder, s3, c
         assert larder.client().flush_all()
 
 
+def test_the_queue_behind_max_loads_is_bounded(start_larder, s3):
+    larder = start_larder(config=s3.backend() + 'max_loads = 4\ntimeout = "10m"\n' + route(wait="10ms"))
+    larder.wait_for_log(CHECKED)
+    s3.fail(Exchange.hold)
+
+    with larder.connect() as wire:
+        for batch in range(10):
+            assert wire.get_many(*(f"posters/{batch}-{n}" for n in range(5000))) == {}
+
+    larder.wait_for_log("loads already wait")
+    assert len(s3.requests) <= 4
+    assert is_within_memory_bound(larder, 64)
+    larder.kill()  # or the whole queue would now be served
+
+
 def test_60_loads_of_8_mib_stay_within_the_memory_bound(start_larder, s3):
     body = poster(1, 8 * MIB)
     s3.objects = {f"posters/{n}": body for n in range(60)}
