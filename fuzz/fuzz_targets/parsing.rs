@@ -3,7 +3,7 @@
 
 use arrayvec::ArrayVec;
 use bytes::Buf;
-use larder::clock::Time;
+use larder::clock::{Time, Ttl, unix_time};
 use larder::command::{Cas, Command, Item, MAX_KEY, Outcome, item_size};
 use larder::memory::ValueRef;
 use larder::protocol::{Dialect, MAX_LINE, Output, Parsed, Parser, Refusal, Request, Style, binary, reply};
@@ -24,19 +24,16 @@ pub fn check(dialect: Dialect, prefix: &[u8], input: &[u8]) {
     }
     let longest = [1, 4, 40, 5000][usize::from(splitting % 4)].max(stream.len() / 500);
 
-    let both = || {
-        let mut random = fastrand::Rng::with_seed(splitting.into());
-        let (mut whole, _) = read(dialect, &stream, || usize::MAX);
-        let (split, cut_short) = read(dialect, &stream, || random.usize(1..=longest));
-        if cut_short {
-            whole.truncate(split.len());
-        }
-        (whole, split)
-    };
-    let (whole, split) = both();
-    if whole != split {
-        // An absolute expiry is read against the wall clock, which may have ticked between the two.
-        let (whole, split) = both();
+    // An absolute expiry is read against the wall clock, so a tick between the two would tell them apart.
+    let tomorrow = unix_time().as_secs() as i64 + 86_400;
+    let tick = Ttl::from_wire(tomorrow);
+    let mut random = fastrand::Rng::with_seed(splitting.into());
+    let (mut whole, _) = read(dialect, &stream, || usize::MAX);
+    let (split, cut_short) = read(dialect, &stream, || random.usize(1..=longest));
+    if cut_short {
+        whole.truncate(split.len());
+    }
+    if Ttl::from_wire(tomorrow) == tick {
         assert_eq!(whole, split);
     }
 }
