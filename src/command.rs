@@ -16,6 +16,17 @@ pub fn item_size(key_len: usize, value_len: usize, flags: u32) -> usize {
     ITEM_OVERHEAD + key_len + value_len + if flags == 0 { 0 } else { 4 }
 }
 
+/// Decimal digits and nothing else: `str::parse` would take a `+`, which memcached refuses.
+#[inline]
+pub fn number<T: TryFrom<u64>>(word: &[u8]) -> Option<T> {
+    let mut number = (!word.is_empty()).then_some(0u64)?;
+    for byte in word {
+        let digit = byte.checked_sub(b'0').filter(|&digit| digit < 10)?;
+        number = number.checked_mul(10)?.checked_add(digit.into())?;
+    }
+    number.try_into().ok()
+}
+
 /// A compare-and-swap token.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Cas(pub u64);

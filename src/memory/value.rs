@@ -114,6 +114,12 @@ impl<'a> ValueRef<'a> {
         self.len() == 0
     }
 
+    /// Whether `more` bytes would all join the tail.
+    #[inline]
+    pub fn tail_takes(self, more: usize) -> bool {
+        self.tail.len() + more < if self.pages.is_some() { PAGE } else { INLINE_LIMIT }
+    }
+
     pub fn chunks(self) -> impl Iterator<Item = &'a [u8]> {
         self.pages.into_iter().flat_map(|pages| pages.chunks()).chain([self.tail])
     }

@@ -6,10 +6,10 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 
 use super::text::{self, Storage};
-use super::words::{Words, expiry, number};
+use super::words::{Words, expiry};
 use super::{Control, Output, Refusal, Request, Style};
 use crate::clock::{Time, Ttl};
-use crate::command::{Cas, Command, Count, Delete, Item, Mode, Outcome, Read, Recache, Write};
+use crate::command::{Cas, Command, Count, Delete, Item, Mode, Outcome, Read, Recache, Write, number};
 use crate::memory::ValueRef;
 
 const MAX_OPAQUE: usize = 31;

@@ -15,7 +15,7 @@ use arrayvec::ArrayVec;
 pub use self::meta::MetaStyle;
 pub use self::output::Output;
 pub use self::text::{MAX_LINE, MAX_LIST_LINE};
-pub use self::words::{Words, number};
+pub use self::words::Words;
 use crate::clock::Ttl;
 use crate::command::Command;
 use crate::memory::{INLINE_LIMIT, ValueRef};

@@ -2,12 +2,12 @@
 
 use arrayvec::ArrayVec;
 
-use super::words::{Words, expiry, number, position_of, without_trailing_spaces};
+use super::words::{Words, expiry, position_of, without_trailing_spaces};
 use super::{
     Control, Get, Parsed, Parser, Refusal, Request, State, Style, await_value, emit, meta, refuse, value_at,
 };
 use crate::clock::Ttl;
-use crate::command::{Cas, Command, Count, Delete, MAX_KEY, Mode, Read, Write, item_size};
+use crate::command::{Cas, Command, Count, Delete, MAX_KEY, Mode, Read, Write, item_size, number};
 use crate::memory::ValueRef;
 
 /// An unfinished line longer than this closes the connection, as in memcached.
@@ -80,6 +80,10 @@ impl Parser {
                     Ok(storage) => self.data_block(input, used, storage, upload, requests),
                     Err(refusal) => refuse(requests, refusal, Style::TEXT, used),
                 };
+            }
+            b"incr" | b"decr" => {
+                let style = Style::Text { noreply: words.end_in_noreply() };
+                return answer(requests, count(words, verb == b"decr", style), style, used);
             }
             b"add" => (Mode::Add, false),
             b"replace" => (Mode::Replace, false),
@@ -213,8 +217,15 @@ fn storage(mut words: Words<'_>, mode: Mode, compares: bool) -> Result<Storage<'
     })
 }
 
+#[inline(always)]
+fn count<'a>(mut words: Words<'a>, down: bool, style: Style<'a>) -> Result<Request<'a>, Refusal> {
+    let key = key(words.next())?.into();
+    let delta = number(words.next().ok_or(Refusal::BAD_FORMAT)?).ok_or(BAD_DELTA)?;
+    Ok(Request::Keyed { key, command: Command::Count(Count { down, delta, ..Count::default() }), style })
+}
+
 fn takes_noreply(verb: &[u8]) -> bool {
-    let verbs = ["delete", "incr", "decr", "touch", "flush_all", "verbosity", "cache_memlimit"];
+    let verbs = ["delete", "touch", "flush_all", "verbosity", "cache_memlimit"];
     verbs.iter().any(|known| known.as_bytes() == verb)
 }
 
@@ -222,11 +233,6 @@ fn takes_noreply(verb: &[u8]) -> bool {
 fn other<'a>(verb: &[u8], mut words: Words<'a>, style: Style<'a>) -> Result<Request<'a>, Refusal> {
     let keyed = |key: &'a [u8], command| Ok(Request::Keyed { key: key.into(), command, style });
     match verb {
-        b"incr" | b"decr" => {
-            let key = key(words.next())?;
-            let delta = number(words.next().ok_or(Refusal::BAD_FORMAT)?).ok_or(BAD_DELTA)?;
-            keyed(key, Command::Count(Count { down: verb == b"decr", delta, ..Count::default() }))
-        }
         b"delete" => {
             let key = key(words.next())?;
             match words.count() {

@@ -1,6 +1,7 @@
 //! The words and numbers of a command line.
 
 use crate::clock::Ttl;
+use crate::command::number;
 
 /// Only spaces separate words, and runs of them are fine.
 #[derive(Clone, Copy)]
@@ -55,17 +56,6 @@ pub fn without_trailing_spaces(mut line: &[u8]) -> &[u8] {
         line = before;
     }
     line
-}
-
-/// Decimal digits and nothing else: `str::parse` would take a `+`, which memcached refuses.
-#[inline]
-pub fn number<T: TryFrom<u64>>(word: &[u8]) -> Option<T> {
-    let mut number = (!word.is_empty()).then_some(0u64)?;
-    for byte in word {
-        let digit = byte.checked_sub(b'0').filter(|&digit| digit < 10)?;
-        number = number.checked_mul(10)?.checked_add(digit.into())?;
-    }
-    number.try_into().ok()
 }
 
 #[inline]

@@ -193,9 +193,7 @@ impl Session {
             }
         }
         let mut batch = store.batch(now.time);
-        if hashes.len() > 1 {
-            batch.prefetch(&hashes);
-        }
+        batch.prefetch(&hashes);
         let (mut hashes, mut inside_command) = (hashes.iter(), start.is_inside_command());
         for (done, request) in requests.iter().enumerate() {
             if !inside_command {

@@ -11,10 +11,10 @@ use nix::sys::time::TimeVal;
 use super::listing::{Format, Listing, escaped};
 use super::{Context, Protocols};
 use crate::clock::{Time, unix_time};
-use crate::command::MAX_KEY;
+use crate::command::{MAX_KEY, number};
 use crate::net::Endpoint;
 use crate::protocol::binary::Status;
-use crate::protocol::{MEMCACHED_VERSION, Output, Refusal, Style, Words, number, reply};
+use crate::protocol::{MEMCACHED_VERSION, Output, Refusal, Style, Words, reply};
 use crate::security::Auth;
 use crate::store::Policy;
 

@@ -9,7 +9,7 @@ use super::record::{Attributes, Draft, Source};
 use super::shard::Shard;
 use super::shared::Space;
 use crate::clock::{Time, Ttl};
-use crate::command::{Cas, Count, Delete, Mode, Outcome, Write, item_size};
+use crate::command::{Cas, Count, Delete, Mode, Outcome, Write, item_size, number};
 use crate::memory::{Value, ValueRef, ValueWriter};
 
 impl Shard {
@@ -22,6 +22,7 @@ impl Shard {
     }
 
     /// The attributes of a value that a client has derived from the one at `at`. It stays as old.
+    #[inline(always)]
     fn derived(&mut self, at: Location, wants_cas: bool, chosen: Cas) -> Attributes<'static> {
         let old = self.log.record(at).attributes();
         let mut new = Attributes { flags: old.flags, routing: old.routing, ..Attributes::default() };
@@ -116,6 +117,8 @@ impl Shard {
     fn extend(&mut self, key: Key<'_>, at: Location, write: &Write<'_>, now: Time) -> Outcome<'static> {
         let record = self.log.record(at);
         let len = self.log.value(record).len() + write.value.len();
+        let only_tail_grows =
+            write.mode == Mode::Append && self.log.value(record).tail_takes(write.value.len());
         if item_size(key.bytes.len(), len, record.flags()) > self.shared.options.max_item {
             return Outcome::NotStored;
         } else if self.shared.space() == Space::Exhausted {
@@ -123,9 +126,13 @@ impl Shard {
             return Outcome::OutOfMemory;
         }
         let attributes = self.derived(at, write.wants_cas, write.new_cas);
-        let memory = self.shared.memory.clone();
         self.fills.cancel(key, &self.routes);
         self.counters.total_items += 1;
+        if only_tail_grows {
+            self.extend_tail(key, at, write.value.tail, &attributes, now);
+            return Outcome::Stored { cas: attributes.cas, len };
+        }
+        let memory = self.shared.memory.clone();
         self.rewrite(key, at, &attributes, now, |old| {
             if write.mode == Mode::Append {
                 let mut writer = ValueWriter::resume(&memory, old);
@@ -240,6 +247,6 @@ impl Shard {
 /// Reads a counter as memcached does: white space and `+` may come first, and anything after a space.
 fn stored_number(value: ValueRef<'_>) -> Option<u64> {
     let text = value.pages.is_none().then_some(value.tail)?.trim_ascii_start();
-    let digits = text.split(|&byte| byte.is_ascii_whitespace() || byte == 0).next()?;
-    str::from_utf8(digits).ok()?.parse().ok()
+    let text = text.strip_prefix(b"+").unwrap_or(text);
+    number(text.split(|&byte| byte.is_ascii_whitespace() || byte == 0).next()?)
 }

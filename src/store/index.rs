@@ -179,7 +179,7 @@ impl Index {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn search(&self, hash: u64, mut is_it: impl FnMut(Location) -> bool) -> Option<(Id, usize, Location)> {
         let mut id = self.home(hash)?;
         loop {

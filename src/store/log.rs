@@ -10,7 +10,7 @@ use bytemuck::TransparentWrapper;
 
 use super::index::Keys;
 use super::policy::Tier;
-use super::record::Record;
+use super::record::{FILLER_SIZES, Record};
 use super::routes::RouteId;
 use super::shared::{Shared, Stamp};
 use crate::clock::Time;
@@ -148,7 +148,7 @@ impl Log {
         (0..lines).for_each(|line| prefetch(first, line));
     }
 
-    /// Each record's size says where the next begins, so a walk would otherwise miss at every step.
+    /// For walks and appends, which come back too seldom for the processor to see the pattern.
     #[inline]
     pub fn prefetch_ahead(&self, at: Location) {
         let first = &Record::peel_ref(self.record(at))[0];
@@ -207,6 +207,7 @@ impl Log {
             id
         });
         let at = self.claim(segment, size, weight, self.shared.stamp());
+        self.prefetch_ahead(at);
         if weight > size {
             self.shared.note_written(weight - size);
         }
@@ -247,6 +248,34 @@ impl Log {
         at
     }
 
+    /// Leaves up to `bytes` of garbage after the record just appended, for it to grow into.
+    pub fn leave_slack(&mut self, at: Location, bytes: usize) {
+        let end = at.offset() + self.record(at).size();
+        let segment = &mut self.segments[usize::from(at.segment())];
+        let bytes = bytes.min(BLOCK - end);
+        if segment.end == end && FILLER_SIZES.contains(&bytes) {
+            segment.end += bytes;
+            self.queues[segment.queue].dead += bytes;
+            self.record_mut(Location::new(at.segment(), end)).write_filler(bytes);
+        }
+    }
+
+    /// Gives a record the first `bytes` of the dead one after it, if there is one to spare them.
+    #[inline]
+    pub fn take_slack(&mut self, at: Location, bytes: usize) -> bool {
+        let (id, end) = (at.segment(), at.offset() + self.record(at).size());
+        let next = (end < self.segment(id).end).then(|| self.record(Location::new(id, end)));
+        let left = next.filter(|next| next.is_dead()).and_then(|next| next.size().checked_sub(bytes));
+        let Some(left) = left.filter(|left| FILLER_SIZES.contains(left)) else { return false };
+        self.record_mut(Location::new(id, end + bytes)).write_filler(left);
+        let segment = &mut self.segments[usize::from(id)];
+        segment.live += bytes;
+        let queue = &mut self.queues[segment.queue];
+        (queue.live, queue.weight, queue.dead) =
+            (queue.live + bytes, queue.weight + bytes, queue.dead - bytes);
+        true
+    }
+
     /// Makes sure that the sweep comes by for a record that expires then.
     #[inline]
     pub fn note_expiry(&mut self, at: Location, expires: Time) {
@@ -258,7 +287,7 @@ impl Log {
     }
 
     /// Turns a record into garbage. Its pages, if any, stay in their slot.
-    #[inline]
+    #[inline(always)]
     pub fn bury(&mut self, at: Location, weight: usize) {
         let record = self.record_mut(at);
         record.set_dead();

@@ -42,6 +42,7 @@ const PAGES: u32 = 1 << 24;
 const ROUTED: u32 = 1 << 25;
 
 const _: () = assert!(INLINE_LIMIT <= 1 << TAIL_BITS && MAX_KEY <= u8::MAX as usize);
+pub const FILLER_SIZES: std::ops::Range<usize> = HEADER..HEADER + INLINE_LIMIT;
 pub const MAX_RECORD: usize = HEADER + MAX_KEY + 16 + ROUTING + MAX_ETAG + INLINE_LIMIT;
 const _: () = assert!(MAX_RECORD < BLOCK / 4);
 
@@ -167,7 +168,7 @@ impl Record {
         (shape & field != 0).then(|| offset_of(field, shape))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn write(&mut self, draft: &Draft<'_>, hits: u8, now: Time) {
         let attributes = draft.attributes;
         self.set_expires(attributes.expires);
@@ -194,6 +195,35 @@ impl Record {
     #[inline]
     pub fn size(&self) -> usize {
         self.tail_start() + self.tail_len()
+    }
+
+    /// Whether `attributes` need just the optional fields that it has.
+    #[inline]
+    pub fn has_fields_of(&self, attributes: &Attributes<'_>) -> bool {
+        (self.cas() == Cas::NONE) == (attributes.cas == Cas::NONE) && self.etag().is_empty()
+    }
+
+    /// Adds to the tail, over bytes that the caller has freed, and takes on derived `attributes`.
+    #[inline]
+    pub fn extend(&mut self, more: &[u8], attributes: &Attributes<'_>, now: Time) {
+        self.put(self.size(), more);
+        let shape = self.shape() + ((more.len() as u32) << TAIL_SHIFT);
+        let marks = Mark::Stale as u32 | Mark::Won as u32;
+        self.put(SHAPE, &(shape & !marks | Mark::Rewritten as u32).to_le_bytes());
+        self.set_expires(attributes.expires);
+        self.set_usage(false, now);
+        if let Some(at) = self.field(CAS) {
+            self.put(at, &attributes.cas.0.to_le_bytes());
+        }
+        if let Some(routing) = attributes.routing {
+            self.set_routing(routing);
+        }
+    }
+
+    /// Makes this a dead record of `size` bytes, one of [`FILLER_SIZES`].
+    #[inline]
+    pub fn write_filler(&mut self, size: usize) {
+        self.put(SHAPE, &(DEAD | ((size - HEADER) as u32) << TAIL_SHIFT).to_le_bytes());
     }
 
     /// The whole record, for moving it.
@@ -253,7 +283,7 @@ impl Record {
         self.field(PAGES).map(|at| self.word(at))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn routing(&self) -> Option<Routing> {
         const SOURCES: [Source; 4] = [Source::Client, Source::Origin, Source::Prefetch, Source::Placeholder];
         let at = self.field(ROUTED)?;
@@ -280,7 +310,7 @@ impl Record {
     }
 
     /// Without the ETag, which would borrow the record.
-    #[inline]
+    #[inline(always)]
     pub fn attributes(&self) -> Attributes<'static> {
         Attributes {
             flags: self.flags(),

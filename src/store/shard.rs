@@ -19,7 +19,7 @@ use super::sweep::Lap;
 use super::{Key, SHARD_BITS};
 use crate::clock::Time;
 use crate::command::{Cas, Item, Recache};
-use crate::memory::{INLINE_LIMIT, Pages, Value, ValueRef, ValueWriter};
+use crate::memory::{INLINE_LIMIT, PAGE, Pages, Value, ValueRef, ValueWriter};
 
 /// Covers a record with a 20-byte key and a 100-byte value. The processor follows longer ones.
 const PREFETCH_LINES: usize = 3;
@@ -148,7 +148,7 @@ impl Shard {
     }
 
     /// As [`Shard::find`], but a value that is served only as `stale` is nothing to build on.
-    #[inline]
+    #[inline(always)]
     pub(super) fn find_fresh(&mut self, key: Key<'_>, now: Time) -> Option<Location> {
         let at = self.find(key, now).ok()?;
         if self.log.record(at).routing().is_some_and(|routing| routing.fresh_until <= now) {
@@ -207,7 +207,7 @@ impl Shard {
     }
 
     /// Takes a record's pages and its share of the counts. It must be buried or overwritten next.
-    #[inline]
+    #[inline(always)]
     pub(super) fn vacate(&mut self, at: Location) -> (Vacated, Option<Arc<Pages>>) {
         let record = self.log.record(at);
         let weight = self.log.weight(record);
@@ -220,7 +220,7 @@ impl Shard {
     }
 
     /// Stores an item, in place of the key's `old` record if it has one.
-    #[inline]
+    #[inline(always)]
     pub(super) fn put(
         &mut self,
         key: Key<'_>,
@@ -243,6 +243,34 @@ impl Shard {
         let mut writer = ValueWriter::new(memory, memory.items.charge(0));
         writer.push_value(value);
         self.put_vacated(key, old, writer.finish().as_ref(), attributes, now)
+    }
+
+    /// Appends to a value whose split into pages and tail stays as it is.
+    pub(super) fn extend_tail(
+        &mut self,
+        key: Key<'_>,
+        at: Location,
+        more: &[u8],
+        attributes: &Attributes<'_>,
+        now: Time,
+    ) {
+        if self.policy() != Policy::Fifo
+            && self.log.record(at).has_fields_of(attributes)
+            && self.log.take_slack(at, more.len())
+        {
+            self.log.record_mut(at).extend(more, attributes, now);
+            self.log.note_expiry(at, attributes.expires);
+            if let Some(routing) = attributes.routing {
+                self.route_counters[routing.route.index()].bytes += more.len() as u64;
+            }
+            return;
+        }
+        let at = self.rewrite(key, at, attributes, now, |mut value| {
+            value.tail.extend_from_slice(more);
+            value
+        });
+        // What is appended to once is usually appended to again. Compaction takes back what is not.
+        self.log.leave_slack(at, (self.log.record(at).size() + 4 * more.len()).min(PAGE));
     }
 
     /// Stores the value of the record at `at` again, as `change` leaves it.
