@@ -129,7 +129,7 @@ def test_activity_on_other_tables_drops_nothing(users):
     )
 
 
-def test_what_comes_only_as_text_purges_the_route(users, tmp_path):
+def test_what_comes_only_as_text_purges_the_route(users):
     users.run(
         "CREATE TABLE spare LIKE users",
         "CREATE FUNCTION bump() RETURNS INT DETERMINISTIC "
@@ -292,6 +292,25 @@ def test_an_xa_transaction_counts_when_it_commits(users):
     assert users.get("user:1") == b"xa"
     one_phase = ["XA START 'y'", "DELETE FROM users WHERE id = 2", "XA END 'y'", "XA COMMIT 'y' ONE PHASE"]
     assert users.dropped_by(*one_phase) == {"user:2"}
+
+
+def test_a_tagged_gtid(mysql_server, watch):
+    database = mysql_server.create_database()
+    create_users(database, 4)
+    users = watch(database, users_route(watch=True))
+    assert users.dropped_by("SET gtid_next = 'AUTOMATIC:batch'", "DELETE FROM users WHERE id = 2") == {
+        "user:2"
+    }
+
+
+def test_a_file_loaded_as_a_statement_purges(mariadb_server, watch):
+    database = mariadb_server.create_database()
+    create_users(database, 4)
+    users, rows = watch(database, users_route(watch=True)), mariadb_server.folder / "rows.tsv"
+    rows.write_text("4\tloaded\n")
+    load = f"LOAD DATA INFILE '{rows}' INTO TABLE users"
+    assert users.dropped_by("SET binlog_format = 'STATEMENT'", load) == EVERY_USER
+    assert users.get("user:4") == b"loaded"
 
 
 def test_an_unlogged_write_is_bounded_by_ttl(database, watch):

@@ -18,8 +18,8 @@ from mysql_routes import kill_binlog_readers, route, wait_for_feed
 SEED = 20240229
 ROWS = 24
 WRITERS = 2
-# Rounds between one disturbance and the next. In a round, a node's feed is seen to catch up.
-ROUNDS = 15
+# How many more commits of a writer each node must apply, between one disturbance and the next.
+COMMITS = 80
 
 
 class Torture:
@@ -30,7 +30,6 @@ class Torture:
         self.marks = itertools.count()
         self.committed = [0] * ROWS
         self.applied = [[0] * ROWS for _ in nodes]
-        self.rounds = [0] * len(nodes)
         self.hits = 0
         self.stale = []
 
@@ -50,7 +49,7 @@ class Torture:
             # Each row changes twice running, so that the reload after one change races the next.
             if version % 2:
                 row = rng.randrange(writer, ROWS, WRITERS)
-            cursor, done = self.commit(cursor, f"UPDATE t SET version = {version} WHERE id = {row}")
+            cursor, done = self.commit(cursor, f"UPDATE t SET revision = {version} WHERE id = {row}")
             if done:
                 self.committed[row] = version
             if self.stopping.wait(rng.uniform(0, 0.01)):
@@ -66,7 +65,6 @@ class Torture:
             while done and not self.stopping.wait(0.002):
                 if client.get(f"mark:{mark}") != b"waiting":
                     self.applied[node] = committed
-                    self.rounds[node] += 1
                     break
 
     def read(self, node, reader):
@@ -79,8 +77,8 @@ class Torture:
                     self.stale.append((node, key, int(value), applied[int(key[2:])]))
 
     def go_on(self):
-        goals = [rounds + ROUNDS for rounds in self.rounds]
-        eventually(lambda: all(map(int.__ge__, self.rounds, goals)), 60, what="the feeds to move on")
+        goal = max(self.committed) + COMMITS
+        eventually(lambda: min(map(max, self.applied)) >= goal, 60, what="the feeds to move on")
 
     @contextlib.contextmanager
     def running(self):
@@ -99,14 +97,17 @@ class Torture:
                 task.result()
 
 
-def test_no_read_is_older_than_the_feed(each_database, start_larder):
+def test_no_read_is_older_than_the_feed(each_database, start_larder, start_proxy):
     database, server = each_database, each_database.server
-    database.execute("CREATE TABLE t (id INT PRIMARY KEY, version INT)")
+    database.execute("CREATE TABLE t (id INT PRIMARY KEY, revision INT)")
     database.execute("CREATE TABLE marks (id INT PRIMARY KEY)")
     database.insert("t", ((row, 0) for row in range(ROWS)))
-    config = database.backend() + route(
-        "t", "t:{id:int}", table="t", select="version", watch=True, wait="300ms"
-    )
+    # Some rows are slow to arrive, so that the feed and later loads overtake them.
+    proxy, rng = start_proxy(server.port), random.Random(SEED)
+    proxy.reply_delay = lambda reply: rng.choice([0, 0, 0.06]) if b"revision" in reply else 0
+    # Without TLS, so that the proxy can tell rows from events.
+    config = database.backend(port=proxy.port).removesuffix('"\n') + '?ssl-mode=disabled"\n'
+    config += route("t", "t:{id:int}", table="t", select="revision", watch=True, wait="5ms")
     config += route("marks", "mark:{id:int}", table="marks", select="id", watch=True, wait="1ms")
     nodes = [
         start_larder(config=config),

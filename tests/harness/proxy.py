@@ -6,7 +6,7 @@ import enum
 import socket
 import struct
 import threading
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -49,6 +49,8 @@ class Proxy:
     def __init__(self, target: int, *, delay: float = 0) -> None:
         self.port = free_port()
         self.delay = delay
+        # For how many seconds to hold a piece of a reply, which the origin has already made.
+        self.reply_delay: Callable[[bytes], float] | None = None
         self.connections = 0
         self.bytes_to_origin = 0
         self.bytes_from_origin = 0
@@ -162,6 +164,8 @@ class Proxy:
 
     async def _pump_replies(self, replies: asyncio.StreamReader, link: _Link) -> None:
         while data := await replies.read(CHUNK):
+            if self.reply_delay:
+                await asyncio.sleep(self.reply_delay(data))
             while data:
                 length = await self._allowance(link, len(data))
                 if not length:
