@@ -25,7 +25,6 @@ KEYS = COUNTERS + STRINGS
 FLAGS = [0, 0, 1, 16, 2**32 - 1]
 # Nothing expires during a run: these are for ever, distant or already past.
 EXPIRIES = [0, 0, 10_000, 2_592_000, 2_592_001]
-DELTAS = [0, 1, 7, 1000, 2**63, 2**64 - 1]
 WRONG_TOKEN = 2**62
 VERBS = ["set", "add", "replace", "append", "prepend", "get", "gat", "touch", "incr", "decr", "delete"]
 
@@ -33,8 +32,9 @@ VERBS = ["set", "add", "replace", "append", "prepend", "get", "gat", "touch", "i
 class Side:
     """One server, and the last CAS token that it gave for each key."""
 
-    def __init__(self, wire):
+    def __init__(self, wire, largest):
         self.wire = wire
+        self.largest = largest
         self.tokens = {}
 
     def token(self, rng, key):
@@ -49,17 +49,20 @@ def random_key(rng, verb):
     return rng.choice({"incr": COUNTERS, "decr": COUNTERS, "append": STRINGS}.get(verb, KEYS))
 
 
-def random_value(rng):
+def random_number(rng, side):
+    return rng.choice([0, 1, 9, 10, 99, 12345, side.largest // 2, side.largest])
+
+
+def random_value(rng, side):
     if rng.random() < 0.5:
-        return b"%d" % rng.choice([0, 9, 10, 99, 12345, 2**64 - 1])
-    # memcached 1.6.18 takes a "-" that an earlier value left in memory for a large number's sign.
-    data = rng.randbytes(rng.choice([0, 5, 5, 100, 300, 5000, 70_000])).replace(b"-", b"+")
+        return b"%d" % random_number(rng, side)
+    data = rng.randbytes(rng.choice([0, 5, 5, 100, 300, 5000, 70_000]))
     return b"x" + data if rng.random() < 0.9 else b""
 
 
 def text_command(rng, side):
     verb = rng.choice([*VERBS, "set", "cas", "gets", "gets", "gats"])
-    key, expiry, value = random_key(rng, verb), rng.choice([*EXPIRIES, -1]), random_value(rng)
+    key, expiry, value = random_key(rng, verb), rng.choice([*EXPIRIES, -1]), random_value(rng, side)
     keys = b" ".join(rng.choices(KEYS, k=rng.randint(1, 6)))
     quiet, block = rng.choice([b"", b"", b" noreply"]), b""
     if rng.random() < 0.01:
@@ -74,7 +77,7 @@ def text_command(rng, side):
         case "delete":
             arguments = key + quiet
         case "incr" | "decr":
-            arguments = b"%b %d%b" % (key, rng.choice(DELTAS), quiet)
+            arguments = b"%b %d%b" % (key, random_number(rng, side), quiet)
         case _:
             token = b" %d" % side.token(rng, key) if verb == "cas" else b""
             arguments = b"%b %d %d %d%b%b" % (key, rng.choice(FLAGS), expiry, len(value), token, quiet)
@@ -84,13 +87,13 @@ def text_command(rng, side):
 
 def meta_command(rng, side):
     verb = rng.choice(["mg", "mg", "ms", "md", "ma"])
-    key, value = rng.choice(COUNTERS if verb == "ma" else KEYS), random_value(rng)
+    key, value = rng.choice(COUNTERS if verb == "ma" else KEYS), random_value(rng, side)
     ttl = f"T{rng.choice([0, 10_000, 50_000])}"
     options = {
         "mg": ["c", "f", "s", "t", "v", "v", "N10000", "R20000"],
         "ms": ["s", "F7", "N10000", "M" + rng.choice("SERPA")],
         "md": ["I", "I x"],
-        "ma": ["c", "t", "v", "N10000", "J5", f"D{rng.choice(DELTAS)}", "M" + rng.choice("ID+-")],
+        "ma": ["c", "t", "v", "N10000", "J5", f"D{random_number(rng, side)}", "M" + rng.choice("ID+-")],
     }[verb] + ["q", "Oxyz", ttl, f"C{side.token(rng, key)}"]
     if verb == "ma":
         options.remove(ttl)  # memcached loses it when the number gets longer
@@ -130,7 +133,7 @@ def comparable_flag(side, key, word):
 
 def binary_command(rng, side):
     verb = rng.choice([*VERBS, "set", "getk", "gatk"])
-    key, expiry, value = random_key(rng, verb), rng.choice(EXPIRIES), random_value(rng)
+    key, expiry, value = random_key(rng, verb), rng.choice(EXPIRIES), random_value(rng, side)
     options = {"opaque": KEYS.index(key), "cas": side.token(rng, key) if rng.random() < 0.25 else 0}
     op = Op[verb.upper() + "Q" * (rng.random() < 0.3 and verb != "touch")]
     if rng.random() < 0.01:
@@ -143,7 +146,7 @@ def binary_command(rng, side):
         case "gat" | "gatk" | "touch":
             return request(op, key, extras=expiring(expiry), **options)
         case "incr" | "decr":
-            extras = counting(rng.choice(DELTAS), 42, rng.choice([expiry, 0xFFFFFFFF]))
+            extras = counting(random_number(rng, side), 42, rng.choice([expiry, 0xFFFFFFFF]))
             return request(op, key, extras=extras, **options)
     return request(op, key, **options)
 
@@ -161,11 +164,13 @@ def binary_replies(side, commands):
 def test_the_same_replies(larder, cleanup, protocol, seed):
     # Now and then, the thread that this turns off carries an item past a flush.
     memcached = cleanup(Memcached("-o", "no_lru_maintainer"))
+    is_current = memcached.stats()["version"] == "1.6.45"
     generators, replies = [binary_command], binary_replies
     if protocol == "text":
-        has_every_meta_flag = memcached.stats()["version"] == "1.6.45"
-        generators, replies = [text_command] + [meta_command] * has_every_meta_flag, text_replies
-    sides = [Side(cleanup(server.connect())) for server in (larder, memcached)]
+        generators, replies = [text_command] + [meta_command] * is_current, text_replies
+    # At random, 1.6.18 finds a number from 2**63 up non-numeric: it looks for a sign past its end.
+    largest = 2**64 - 1 if is_current else 2**32
+    sides = [Side(cleanup(server.connect()), largest) for server in (larder, memcached)]
 
     history = []
     for batch in range(BATCHES):
