@@ -2,8 +2,10 @@
 
 mod clients;
 mod listener;
+mod tls;
 mod transport;
 
 pub use clients::{Client, ClientReport, Clients, Traffic, Waiting};
 pub use listener::{Accepted, Acceptor, Endpoint, Listener};
+pub use tls::accept_tls;
 pub use transport::Transport;

@@ -2,7 +2,6 @@
 
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpStream, UnixStream};
-use tokio_rustls::server::TlsStream;
 
 pub trait Transport: AsyncRead + AsyncWrite + Unpin + Send + 'static {
     /// Acknowledges what has been read, now that no reply will. A client with Nagle's algorithm
@@ -23,17 +22,3 @@ impl Transport for TcpStream {
 }
 
 impl Transport for UnixStream {}
-
-impl Transport for TlsStream<Box<dyn Transport>> {
-    fn acknowledge(&self) {
-        self.get_ref().0.acknowledge();
-    }
-
-    fn backlog(&self) -> usize {
-        /// rustls's limit on records that wait to be sent.
-        const SEND_BUFFER: usize = 64 << 10;
-        /// A record as it arrived, and another decrypted.
-        const RECEIVE_BUFFERS: usize = 36 << 10;
-        RECEIVE_BUFFERS + if self.get_ref().1.wants_write() { SEND_BUFFER } else { 0 }
-    }
-}

@@ -18,26 +18,21 @@ mod waits;
 use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
-use std::time::Duration;
 use std::{io, thread};
 
 use arc_swap::ArcSwap;
 use tokio::runtime::{self, Handle};
 use tokio::sync::{Notify, watch};
 use tokio::task::JoinSet;
-use tokio_rustls::TlsAcceptor;
 use tracing::debug;
 
 use self::connection::Connection;
 pub use self::options::*;
 use self::prefixes::Prefixes;
 use crate::cache::Cache;
-use crate::net::{Accepted, Acceptor, Client, Clients, Endpoint, Listener, Transport};
+use crate::net::{Accepted, Acceptor, Client, Clients, Endpoint, Listener, accept_tls};
 use crate::security::Security;
 
-const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
-/// What rustls keeps for a connection that is idle.
-const TLS_SESSION_BYTES: usize = 9 << 10;
 const TOO_MANY: &[u8] = b"ERROR Too many open connections\r\n";
 
 /// What every connection can see.
@@ -146,16 +141,11 @@ async fn accept(mut acceptor: Acceptor, tls: bool, context: Arc<Context>, worker
 
 async fn serve(accepted: Accepted, tls: bool, client: Client, context: Arc<Context>) -> io::Result<()> {
     let mut transport = accepted.into_transport()?;
-    let _session = tls.then(|| context.cache.memory().items.charge(TLS_SESSION_BYTES));
     if tls {
+        let config = context.security.load().tls.clone();
+        let config = config.ok_or_else(|| io::Error::other("TLS has no certificate"))?;
         // Boxed, or the handshake's state would stay in the task of every plain connection.
-        transport = Box::pin(handshake(transport, &context)).await?;
+        transport = Box::pin(accept_tls(transport, config, &client, context.cache.memory())).await?;
     }
     Connection::new(transport, client, context).serve().await
-}
-
-async fn handshake(plain: Box<dyn Transport>, context: &Context) -> io::Result<Box<dyn Transport>> {
-    let config =
-        context.security.load().tls.clone().ok_or_else(|| io::Error::other("TLS has no certificate"))?;
-    Ok(Box::new(tokio::time::timeout(HANDSHAKE_TIMEOUT, TlsAcceptor::from(config).accept(plain)).await??))
 }

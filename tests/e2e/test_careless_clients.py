@@ -69,13 +69,13 @@ CARELESS = {
 }
 
 
-def withstand(larder, messages, tls=None):
+def withstand(larder, messages, tls=None, crowd_tls=None):
     """Sets a crowd on a full cache, beside one client that behaves."""
     with larder.connect(tls) as wire:
         fill(wire, b"filler", 4000)
         assert wire.set("medium", LARGE[:7000]) == b"STORED"
         behave(wire)
-        with Crowd(larder.port, CROWD, tls) as crowd:
+        with Crowd(larder.port, CROWD, crowd_tls) as crowd:
             for _ in crowd.send(messages, PUSHING):
                 behave(wire)
             for _ in range(10):
@@ -97,7 +97,16 @@ def test_a_careless_crowd_neither_takes_the_memory_nor_stops_the_service(start_l
 
 def test_nor_does_one_with_every_habit_over_tls(start_larder, certificates):
     larder = start_larder("-m", MEMORY, *certificates.flags)
-    withstand(larder, itertools.cycle(CARELESS.values()), certificates.context())
+    withstand(larder, itertools.cycle(CARELESS.values()), certificates.context(), certificates.context())
+
+
+def test_nor_does_one_that_stalls_in_long_tls_handshakes(start_larder, certificates):
+    larder = start_larder("-m", MEMORY, *certificates.flags)
+    unfinished_hello = b"\x01\x00\xff\x00".ljust(60_000, b"\0")
+    pieces = (unfinished_hello[start : start + 15_000] for start in range(0, 60_000, 15_000))
+    records = b"".join(struct.pack("!BHH", 22, 0x0301, len(piece)) + piece for piece in pieces)
+    withstand(larder, itertools.repeat(records), certificates.context())
+    assert "closing connections that hold memory" in larder.log
 
 
 def test_nor_does_one_that_also_starts_60_loads_of_8_mib(start_larder, bucket):
