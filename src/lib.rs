@@ -1,4 +1,17 @@
 //! Larder: a drop-in memcached replacement that fills itself from S3 and MySQL.
+//!
+//! Each row imports only from the rows below it. `docs/architecture.md` follows a hit and a miss.
+//!
+//! | Modules | Job |
+//! |---|---|
+//! | [`cli`], [`config`] | Arguments, the TOML file, and wiring the rest together |
+//! | [`server`], [`http`], [`feeds`] | The memcached port; metrics and the gateway; the origins' changes |
+//! | [`net`], [`security`] | Listeners and open connections; TLS and passwords |
+//! | [`cache`] | Loads, preloads and prefetches: the store and the origins, joined |
+//! | [`protocol`], [`store`], [`origin`] | Peers: bytes to commands; the items; S3, MySQL and files |
+//! | [`command`], [`template`], [`memory`], [`clock`] | What they all speak of |
+//!
+//! To add a backend, implement [`origin::Backend`].
 
 pub mod cache;
 pub mod cli;
