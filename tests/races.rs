@@ -38,6 +38,9 @@ impl Gate {
 #[async_trait]
 impl Backend for Gate {
     async fn load(&self, request: &Request, room: &Room) -> Result<Answer, Error> {
+        if request.key.starts_with(b"k:-") {
+            return Ok(Answer::Unnameable);
+        }
         Ok(match self.hold(&request.key).await? {
             Some(value) => Answer::Found { value: room.copy(value.as_bytes()).await?, etag: None },
             None => Answer::Absent,
@@ -375,4 +378,27 @@ fn a_cycle_of_prefetch_rules_ends_and_bad_json_is_only_counted() {
     node.held("k:3").finds("[1,");
     node.until(|route| (route.items, route.loads, route.prefetch_malformed) == (3, 3, 1));
     node.ask("get k:3|", "VALUE k:3 0 3|[1,|END|");
+}
+
+#[test]
+fn keys_that_never_reach_the_origin_neither_close_the_breaker_nor_use_up_its_probes() {
+    let node = Node::start(|_| {});
+    for _ in 0..5 {
+        let mut reader = node.client("get k:1|");
+        node.held("k:1").fails();
+        reader.gets("END|");
+    }
+    node.until(|route| route.breaker_open);
+    node.until(|route| {
+        let probed = route.absent >= 3;
+        if !probed {
+            node.ask("get k:-1|", "END|");
+        }
+        probed
+    });
+    node.until(|route| route.latency.count() == route.origin_requests);
+    assert!(node.cache.route_reports()[0].breaker_open);
+    let _reader = node.client("get k:1|");
+    node.held("k:1").finds("v");
+    node.until(|route| !route.breaker_open);
 }

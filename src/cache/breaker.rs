@@ -38,6 +38,11 @@ impl Breaker {
         }
     }
 
+    /// The probe never reached the origin. A stream of such keys must not use up every probe.
+    pub fn probe_again(&mut self, now: Instant) {
+        self.next_probe = self.next_probe.map(|_| now);
+    }
+
     /// The origin answered. Returns whether that closed the breaker.
     pub fn succeed(&mut self, now: Instant) -> bool {
         (self.failures, self.last_success) = (0, Some(now));

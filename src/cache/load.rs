@@ -81,6 +81,8 @@ impl Batch {
         }
         if let Some(error) = self.outage.as_ref().filter(|_| !self.answered && !blameless) {
             loader.note_outage(error);
+        } else if admission == Admission::Probe && self.outage.is_none() {
+            loader.note_unused_probe();
         }
         let counts = &mut route.tally().counts;
         counts.absent += self.absent;
@@ -90,7 +92,11 @@ impl Batch {
 
     fn deliver(&mut self, position: usize, answer: Result<Answer, Error>) {
         let Some(flight) = self.flights.get_mut(position).and_then(Option::take) else { return };
-        if !self.answered && !matches!(&answer, Err(error) if error.fault == Fault::Outage) {
+        let is_sign_of_life = match &answer {
+            Ok(answer) => !matches!(answer, Answer::Unnameable),
+            Err(error) => error.fault != Fault::Outage,
+        };
+        if is_sign_of_life && !self.answered {
             // Before the reader hears of it, or its next misses could still find the breaker open.
             self.route.loader.note_answer();
             self.answered = true;
@@ -101,7 +107,7 @@ impl Batch {
                 self.unchanged += 1;
                 Fetched::Unchanged
             }
-            Ok(Answer::Absent) => {
+            Ok(Answer::Absent | Answer::Unnameable) => {
                 self.absent += 1;
                 Fetched::Absent
             }

@@ -235,6 +235,10 @@ impl Loader {
         }
     }
 
+    pub fn note_unused_probe(&self) {
+        self.state.lock().breaker.probe_again(Instant::now());
+    }
+
     pub fn note_outage(&self, error: &Error) {
         if self.state.lock().breaker.fail(Instant::now()) {
             warn!(

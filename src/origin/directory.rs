@@ -180,7 +180,7 @@ impl Backend for DirectoryBackend {
     async fn load(&self, request: &Request, room: &Room) -> Result<Answer, Error> {
         let folder = self.0.clone();
         let Some(name) = folder.names.object(&request.captures) else {
-            return Ok(Answer::Absent);
+            return Ok(Answer::Unnameable);
         };
         let Some(mut reading) = blocking(move || folder.open(name)).await? else {
             return Ok(Answer::Absent);

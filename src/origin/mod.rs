@@ -87,8 +87,10 @@ pub enum Answer {
         etag: Option<String>,
     },
     Unchanged,
-    /// The origin has no such key, or this key cannot name anything in it.
+    /// The origin has no such key.
     Absent,
+    /// The key cannot name anything, so the origin was not asked. It is a miss too.
+    Unnameable,
 }
 
 #[derive(Clone, Debug, Default)]

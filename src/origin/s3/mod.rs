@@ -153,7 +153,7 @@ impl S3Backend {
 impl Backend for S3Backend {
     async fn load(&self, request: &Request, room: &Room) -> Result<Answer, Error> {
         let Some(name) = self.names.object(&request.captures) else {
-            return Ok(Answer::Absent);
+            return Ok(Answer::Unnameable);
         };
         // The SDK's future is many kilobytes, which need not be held while the body is read.
         let mut object = match Box::pin(self.bucket.get(&name, request.etag.as_deref())).await? {
