@@ -7,7 +7,7 @@ use std::hint::black_box;
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
 use larder::clock::{Time, Ttl};
 use larder::command::{Command, Mode, Outcome, Read, Write};
-use larder::store::{Errands, Store, StoreOptions};
+use larder::store::{Errands, Plan, Store, StoreOptions};
 
 const KEYS: u32 = 1_000_000;
 const BATCH: usize = 32;
@@ -30,7 +30,9 @@ fn run_batch(store: &Store, ids: [u32; BATCH], command: &Command<'_>, prefetch: 
     let keys = names.each_ref().map(|name| store.key(name));
     let mut batch = store.batch(NOW);
     if prefetch {
-        batch.prefetch(&keys.map(|key| key.hash));
+        let mut plan = Plan::default();
+        keys.iter().for_each(|&key| plan.add(key, command));
+        batch.prefetch(&plan);
     }
     let (mut errands, mut reply, mut successes) = (Errands::default(), VALUE, 0);
     for key in keys {

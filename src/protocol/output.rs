@@ -30,12 +30,15 @@ impl Output {
     }
 
     #[inline]
-    pub fn number(&mut self, number: impl itoa::Integer) -> &mut Output {
-        // Byte by byte: for a few digits, that beats a call to `memcpy`.
-        for &digit in itoa::Buffer::new().format(number).as_bytes() {
-            self.bytes.push(digit);
+    pub fn number(&mut self, number: impl TryInto<u64>) -> &mut Output {
+        // Most flags and lengths are short, and a general conversion costs a call and a copy.
+        let digit = |number: u64| b'0' + (number % 10) as u8;
+        match number.try_into().unwrap_or(u64::MAX) {
+            n @ 0..10 => self.push(&[digit(n)]),
+            n @ 10..100 => self.push(&[digit(n / 10), digit(n)]),
+            n @ 100..1000 => self.push(&[digit(n / 100), digit(n / 10), digit(n)]),
+            n => self.push(itoa::Buffer::new().format(n).as_bytes()),
         }
-        self
     }
 
     #[inline]

@@ -9,26 +9,24 @@ use crate::command::{Cas, Outcome};
 
 const ORIGIN_FAILED: &[u8] = b"SERVER_ERROR the origin failed or was too slow\r\n";
 
-#[inline]
+#[inline(always)]
 pub fn outcome(out: &mut Output, style: &Style<'_>, key: &[u8], outcome: Outcome<'_>, now: Time) {
-    match *style {
-        Style::Value { cas, last } => {
-            if let Outcome::Found(item) = outcome {
-                out.push(b"VALUE ")
-                    .push(key)
-                    .push(b" ")
-                    .number(item.flags)
-                    .push(b" ")
-                    .number(item.value.len());
-                if cas {
-                    out.push(b" ").number(item.cas.0);
-                }
-                out.push(b"\r\n").value(item.value).push(b"\r\n");
-            }
-            if last {
-                end_of_get(out, false);
-            }
+    let Style::Value { cas, last } = *style else { return whole_reply(out, style, key, outcome, now) };
+    if let Outcome::Found(item) = outcome {
+        out.push(b"VALUE ").push(key).push(b" ").number(item.flags).push(b" ").number(item.value.len());
+        if cas {
+            out.push(b" ").number(item.cas.0);
         }
+        out.push(b"\r\n").value(item.value).push(b"\r\n");
+    }
+    if last {
+        end_of_get(out, false);
+    }
+}
+
+/// The reply to any command but a text `get`, whose reply has a part for each key.
+fn whole_reply(out: &mut Output, style: &Style<'_>, key: &[u8], outcome: Outcome<'_>, now: Time) {
+    match *style {
         Style::Text { noreply: true } => {}
         Style::Binary { opcode, opaque } => Packet { opcode, opaque }.outcome(out, key, outcome),
         _ => {

@@ -17,7 +17,7 @@ use crate::command::{Command, Outcome};
 use crate::memory::ValueRef;
 use crate::protocol::{Control, Dialect, Output, Parsed, Parser, Request, Style, reply};
 use crate::security::Auth;
-use crate::store::{Batch, Errands, Key, MAX_BATCH};
+use crate::store::{Batch, Errands, Key, MAX_BATCH, Plan};
 
 /// Enough lookups to keep the memory system busy, and few enough to bound a batch's replies.
 const BATCH: usize = 32;
@@ -186,15 +186,15 @@ impl Session {
         let (start, size) = (self.parser, if self.authenticated && !limits.tight { BATCH } else { 1 });
         let mut requests = Requests::new();
         let (used, stop) = parse(&mut self.parser, input, upload, size, &mut requests);
-        let mut hashes = ArrayVec::<u64, BATCH>::new();
+        let mut plan = Plan::default();
         for request in &requests {
-            if let Request::Keyed { key, .. } = request {
-                hashes.push(store.key(key).hash);
+            if let Request::Keyed { key, command, .. } = request {
+                plan.add(store.key(key), command);
             }
         }
         let mut batch = store.batch(now.time);
-        batch.prefetch(&hashes);
-        let (mut hashes, mut inside_command) = (hashes.iter(), start.is_inside_command());
+        batch.prefetch(&plan);
+        let (mut hashes, mut inside_command) = (plan.hashes.iter(), start.is_inside_command());
         for (done, request) in requests.iter().enumerate() {
             if !inside_command {
                 self.began = now.instant;

@@ -3,15 +3,36 @@
 
 use std::sync::Arc;
 
+use arrayvec::ArrayVec;
 use parking_lot::MutexGuard;
 
 use super::shard::Shard;
 use super::{Errands, Flight, Key, Store};
 use crate::clock::Time;
-use crate::command::{Command, Outcome};
+use crate::command::{Command, Mode, Outcome};
 
-/// The most keys that [`Batch::prefetch`] takes.
+/// The most commands in a [`Plan`].
 pub const MAX_BATCH: usize = 64;
+
+/// The commands of a batch, as far as prefetching cares.
+#[derive(Default)]
+pub struct Plan {
+    pub hashes: ArrayVec<u64, MAX_BATCH>,
+    /// A bit for each command that may change its record's segment, and for each append.
+    writes: u64,
+    appends: u64,
+}
+
+impl Plan {
+    #[inline]
+    pub fn add(&mut self, key: Key<'_>, command: &Command<'_>) {
+        let n = self.hashes.len();
+        self.writes |= u64::from(!matches!(command, Command::Read(_))) << n;
+        self.appends |=
+            u64::from(matches!(command, Command::Write(write) if write.mode == Mode::Append)) << n;
+        self.hashes.push(key.hash);
+    }
+}
 
 /// While one exists, its thread must reach the store only through it, or after [`Batch::unlock`].
 pub struct Batch<'a> {
@@ -44,19 +65,25 @@ impl Batch<'_> {
 
     /// Starts loading what these keys will need: all the buckets, then all the records, so that
     /// their cache misses overlap.
-    pub fn prefetch(&mut self, hashes: &[u64]) {
+    pub fn prefetch(&mut self, plan: &Plan) {
+        let hashes = &plan.hashes;
         let all = u64::MAX.unbounded_shr((MAX_BATCH - hashes.len()) as u32);
-        self.visit(hashes, all, |shard, hash| {
+        self.visit(hashes, all, |shard, hash, _| {
             shard.index.prefetch(hash);
             false
         });
-        let deeper = self.visit(hashes, all, |shard, hash| shard.prefetch_record(hash, 0));
-        self.visit(hashes, deeper, |shard, hash| shard.prefetch_record(hash, 1));
+        let writes = |n: u32| plan.writes >> n & 1 == 1;
+        let deeper = self.visit(hashes, all, |shard, hash, n| shard.prefetch_record(hash, 0, writes(n)));
+        self.visit(hashes, deeper, |shard, hash, n| shard.prefetch_record(hash, 1, writes(n)));
+        self.visit(hashes, plan.appends, |shard, hash, _| {
+            shard.prefetch_record_end(hash);
+            false
+        });
     }
 
     /// Takes a `step` for each of the `chosen` hashes, shard by shard. Returns those that it picks.
     #[inline(always)]
-    fn visit(&mut self, hashes: &[u64], mut chosen: u64, step: impl Fn(&Shard, u64) -> bool) -> u64 {
+    fn visit(&mut self, hashes: &[u64], mut chosen: u64, step: impl Fn(&Shard, u64, u32) -> bool) -> u64 {
         let (store, mut picked) = (self.store, 0);
         while chosen != 0 {
             let number = store.shard_number(hashes[chosen.trailing_zeros() as usize]);
@@ -69,7 +96,7 @@ impl Batch<'_> {
             let shard = self.shard(number);
             while here != 0 {
                 let n = here.trailing_zeros();
-                picked |= u64::from(step(shard, hashes[n as usize])) << n;
+                picked |= u64::from(step(shard, hashes[n as usize], n)) << n;
                 here &= here - 1;
             }
         }

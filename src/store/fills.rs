@@ -78,7 +78,7 @@ impl Fills {
     }
 
     /// The key has changed: nothing read from the origin before now may be stored.
-    #[inline]
+    #[inline(always)]
     pub fn cancel(&mut self, key: Key<'_>, routes: &RouteTable) {
         if !self.flights.is_empty() {
             self.flights.remove(key.bytes);

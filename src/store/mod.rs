@@ -28,7 +28,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 use parking_lot::{Mutex, MutexGuard};
 
 pub use self::ban::Scope;
-pub use self::batch::{Batch, MAX_BATCH};
+pub use self::batch::{Batch, MAX_BATCH, Plan};
 pub use self::counters::{Counters, RouteCounters, Totals};
 pub use self::fills::{Fetched, Preloaded};
 pub use self::flight::{Errands, Flight, Landing, Loaded, Purpose, Trigger};

@@ -119,7 +119,7 @@ impl Shard {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn serve(
         &mut self,
         key: Key<'_>,

@@ -242,6 +242,22 @@ impl Record {
         &self.0[HEADER..HEADER + usize::from(self.0[SHAPE])]
     }
 
+    /// Two overlapping loads cover the usual lengths, for less than a call to `memcmp`.
+    #[inline(always)]
+    pub fn has_key(&self, key: &[u8]) -> bool {
+        let own = self.key();
+        match key.len() {
+            len if len != own.len() => false,
+            8..=16 => {
+                own.first_chunk::<8>() == key.first_chunk() && own.last_chunk::<8>() == key.last_chunk()
+            }
+            17..=32 => {
+                own.first_chunk::<16>() == key.first_chunk() && own.last_chunk::<16>() == key.last_chunk()
+            }
+            _ => own == key,
+        }
+    }
+
     #[inline]
     fn tail_start(&self) -> usize {
         let (shape, at) = (self.shape(), offset_of(ROUTED, self.shape()));

@@ -19,7 +19,7 @@ use super::sweep::Lap;
 use super::{Key, SHARD_BITS};
 use crate::clock::Time;
 use crate::command::{Cas, Item, Recache};
-use crate::memory::{INLINE_LIMIT, PAGE, Pages, Value, ValueRef, ValueWriter};
+use crate::memory::{INLINE_LIMIT, PAGE, Pages, Value, ValueRef, ValueWriter, prefetch};
 
 /// Covers a record with a 20-byte key and a 100-byte value. The processor follows longer ones.
 const PREFETCH_LINES: usize = 3;
@@ -106,13 +106,26 @@ impl Shard {
 
     /// The second step of a batch's prefetch. Returns whether another step would help.
     #[inline(always)]
-    pub(super) fn prefetch_record(&self, hash: u64, depth: usize) -> bool {
+    pub(super) fn prefetch_record(&self, hash: u64, depth: usize, writes: bool) -> bool {
         match self.index.lead(hash, depth) {
-            Lead::Record(at) => self.log.prefetch_lines(at, PREFETCH_LINES),
+            Lead::Record(at) => {
+                self.log.prefetch_lines(at, PREFETCH_LINES);
+                if writes {
+                    prefetch(&self.log.segment(at.segment()).live, 0);
+                }
+            }
+            Lead::Nothing if writes => {}
             Lead::Nothing => self.ghosts.prefetch(hash),
             Lead::Deeper => return true,
         }
         false
+    }
+
+    pub(super) fn prefetch_record_end(&self, hash: u64) {
+        if let Lead::Record(at) = self.index.lead(hash, 0) {
+            let bytes = self.log.record(at).bytes();
+            (0..PREFETCH_LINES).for_each(|line| prefetch(&bytes[bytes.len() - 1], line));
+        }
     }
 
     /// Why a live record may no longer be served, if so.
@@ -136,8 +149,14 @@ impl Shard {
     /// Finds a key's record, and removes it instead if it has lapsed.
     #[inline(always)]
     pub(super) fn find(&mut self, key: Key<'_>, now: Time) -> Result<Location, Miss> {
-        let at =
-            self.index.find(key.hash, |at| self.log.record(at).key() == key.bytes).ok_or(Miss::Absent)?;
+        let at = self
+            .index
+            .find(
+                key.hash,
+                #[inline(always)]
+                |at| self.log.record(at).has_key(key.bytes),
+            )
+            .ok_or(Miss::Absent)?;
         match self.lapsed(at, self.log.record(at), now) {
             None => Ok(at),
             Some(miss) => {
