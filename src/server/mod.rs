@@ -30,6 +30,7 @@ use self::connection::Connection;
 pub use self::options::*;
 use self::prefixes::Prefixes;
 use crate::cache::Cache;
+use crate::clock::Time;
 use crate::net::{Accepted, Acceptor, Client, Clients, Endpoint, Listener, accept_tls};
 use crate::security::Security;
 
@@ -144,6 +145,8 @@ async fn serve(accepted: Accepted, tls: bool, client: Client, context: Arc<Conte
     if tls {
         let config = context.security.load().tls.clone();
         let config = config.ok_or_else(|| io::Error::other("TLS has no certificate"))?;
+        // Sessions are paid for with items.
+        context.cache.store().make_room(0, Time::now());
         // Boxed, or the handshake's state would stay in the task of every plain connection.
         transport = Box::pin(accept_tls(transport, config, &client, context.cache.memory())).await?;
     }

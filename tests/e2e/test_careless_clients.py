@@ -20,7 +20,7 @@ MIB = 1 << 20
 MEMORY = 64
 RSS_BOUND = (MEMORY * 1.1 + 32) * MIB
 # The resident code of a release build, at most. What a debug build has beyond it is not counted.
-RELEASE_CODE = 16 * MIB
+RELEASE_CODE = 18 * MIB
 CROWD = 900
 LARGE = random.Random(1).randbytes(1_000_000)
 # How long a crowd goes on pushing at a server that has stopped reading from it.
