@@ -97,11 +97,10 @@ impl Memory {
     pub fn set_limit(&self, limit: usize) {
         self.limit.store(limit, Relaxed);
         self.loads.set_share(limit / 4);
-        let share = |base: usize| (limit / 4).min(base + limit / 16).max(4 * MIB);
         // Buffers come from `malloc`, which wastes some: their share grows slower than the limit.
-        let clients = share(8 * MIB);
+        let clients = (limit / 4).min(8 * MIB + limit / 16).max(4 * MIB);
         self.clients.set_share(clients);
-        self.orphans.set_share(share(12 * MIB));
+        self.orphans.set_share(clients);
         self.turns.set_share(clients / 2);
     }
 
@@ -116,7 +115,10 @@ impl Memory {
     #[inline]
     pub fn used(&self) -> usize {
         let orphans = self.orphans.held().min(self.orphans.share());
-        self.items.held() + self.loads.held() + self.clients.held() + orphans
+        let clients = self.clients.held();
+        // Many buffers come with many tasks, and with holes in the heap. Neither is charged.
+        let waste = clients.min(self.clients.share()) / 2;
+        self.items.held() + self.loads.held() + clients + waste + orphans
     }
 
     /// Whether `bytes` more fit, leaving the block that the next record may open.

@@ -83,7 +83,7 @@ def withstand(larder, messages, tls=None, crowd_tls=None):
             with larder.connect(tls) as newcomer:
                 behave(newcomer)
             assert crowd.bytes_sent > 0
-            assert int(wire.stats()["bytes"]) > MEMORY * MIB / 8, "traffic has emptied the cache"
+            eventually(lambda: int(wire.stats()["bytes"]) > MEMORY * MIB / 8, what="items to be kept")
         eventually(lambda: int(wire.stats()["curr_connections"]) == 1, what="the crowd to be let go")
         # What the crowd held must be free for items again.
         fill(wire, b"refill", 4000)
