@@ -99,9 +99,9 @@ impl Turn {
     }
 
     /// How much longer to wait for a peer that has been `stalled` so long. Patience is cut short only
-    /// for one that has had the longest patience, since it asked, to queue its bytes.
-    pub fn patience_left(&self, stalled: Duration, now: Instant) -> Duration {
-        let patience = LONGEST_PATIENCE / (1 << self.turns.line.lock().halvings);
+    /// for one that is not `trusted`, and has had the longest patience, since it asked, to queue its bytes.
+    pub fn patience_left(&self, stalled: Duration, trusted: bool, now: Instant) -> Duration {
+        let patience = LONGEST_PATIENCE / if trusted { 1 } else { 1 << self.turns.line.lock().halvings };
         patience.saturating_sub(stalled).max((self.asked + LONGEST_PATIENCE).saturating_duration_since(now))
     }
 
@@ -171,14 +171,15 @@ mod tests {
     fn patience_falls_with_forfeits_and_recovers() {
         let turns = turns(10);
         let turn = || turns.ask(1).try_recv().unwrap();
-        let patience = |waited| {
+        let patience = |waited, trusted| {
             let turn = turn();
-            turn.patience_left(Duration::ZERO, turn.asked + waited)
+            turn.patience_left(Duration::ZERO, trusted, turn.asked + waited)
         };
         (0..100).for_each(|_| turn().forfeit());
-        assert_eq!(patience(LONGEST_PATIENCE), LONGEST_PATIENCE / 16);
-        assert_eq!(patience(Duration::ZERO), LONGEST_PATIENCE);
+        assert_eq!(patience(LONGEST_PATIENCE, false), LONGEST_PATIENCE / 16);
+        assert_eq!(patience(LONGEST_PATIENCE, true), LONGEST_PATIENCE);
+        assert_eq!(patience(Duration::ZERO, false), LONGEST_PATIENCE);
         (0..4).for_each(|_| turn().finish());
-        assert_eq!(patience(LONGEST_PATIENCE), LONGEST_PATIENCE);
+        assert_eq!(patience(LONGEST_PATIENCE, false), LONGEST_PATIENCE);
     }
 }

@@ -59,6 +59,8 @@ pub struct Connection {
     peer_is_done: bool,
     charge: Charge,
     turn: TurnState,
+    /// It has finished a large command before, so a pause in another is unlikely to be a stall.
+    trusted: bool,
 }
 
 enum Next {
@@ -79,6 +81,7 @@ impl Connection {
             peer_is_done: false,
             charge: context.cache.memory().clients.charge(0),
             turn: TurnState::Unneeded,
+            trusted: false,
             context,
         }
     }
@@ -103,7 +106,7 @@ impl Connection {
             self.unsent = scratch.output.take_unsent();
         }
         if self.account() && next.is_pending() && tokio::task::coop::has_budget_remaining() {
-            self.turn.check_stall(&self.client, waker)?;
+            self.turn.check_stall(&self.client, self.trusted, waker)?;
         }
         next
     }
@@ -140,13 +143,14 @@ impl Connection {
             let mut progressed = self.session.resolve(&self.context, out, now, waker) || received > 0;
             if received > 0 || self.stop != Stop::Starved {
                 let (context, session) = (&*self.context, &mut self.session);
-                let mut ran = false;
+                let (was_large, mut ran) = (self.input.is_large(), false);
                 self.stop =
                     self.input.feed(&scratch.input[..received], &context.cache, now, |input, upload| {
                         let (used, stop) = session.run(context, input, upload, out, now, waker);
                         ran = used > 0;
                         (used, stop)
                     });
+                self.trusted |= was_large && ran;
                 if !self.input.is_large()
                     || (ran && (self.stop == Stop::Starved || self.session.is_waiting()))
                 {

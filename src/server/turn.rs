@@ -36,7 +36,8 @@ impl TurnState {
         }
         if let TurnState::InLine(line) = self {
             let turn = ready!(Pin::new(line).poll(waker)).expect("the line outlives its connections");
-            let timer = Box::pin(tokio::time::sleep(turn.patience_left(Duration::ZERO, Instant::now())));
+            let timer =
+                Box::pin(tokio::time::sleep(turn.patience_left(Duration::ZERO, false, Instant::now())));
             *self = TurnState::Held(turn, timer);
         }
         Poll::Ready(())
@@ -61,11 +62,16 @@ impl TurnState {
     /// Fails if the peer has stalled for too long on a turn that others want. The connection asks this
     /// itself, having just tried its socket, so that a busy server never passes for a stalled peer.
     #[inline]
-    pub fn check_stall(&mut self, client: &Client, waker: &mut task::Context<'_>) -> io::Result<()> {
+    pub fn check_stall(
+        &mut self,
+        client: &Client,
+        trusted: bool,
+        waker: &mut task::Context<'_>,
+    ) -> io::Result<()> {
         let TurnState::Held(turn, timer) = self else { return Ok(()) };
         while timer.as_mut().poll(waker).is_ready() {
             let now = Instant::now();
-            let left = turn.patience_left(client.stalled_for(), now);
+            let left = turn.patience_left(client.stalled_for(), trusted, now);
             if left.is_zero() && turn.is_wanted() {
                 if let TurnState::Held(turn, _) = std::mem::take(self) {
                     turn.forfeit();
@@ -73,7 +79,7 @@ impl TurnState {
                 client.note_stall_kick();
                 return Err(io::Error::other("it stalled while others waited for memory"));
             }
-            let pause = if left.is_zero() { turn.patience_left(Duration::ZERO, now) } else { left };
+            let pause = if left.is_zero() { turn.patience_left(Duration::ZERO, trusted, now) } else { left };
             timer.as_mut().reset((now + pause).into());
         }
         Ok(())
