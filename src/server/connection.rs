@@ -16,6 +16,7 @@ use tokio::io::{AsyncWriteExt, ReadBuf};
 
 use super::Context;
 use super::input::Input;
+use super::lookahead::{Held, Lookahead};
 use super::session::{Moment, Session, Stop};
 use super::turn::TurnState;
 use crate::clock::Time;
@@ -51,6 +52,7 @@ pub struct Connection {
     context: Arc<Context>,
     session: Session,
     input: Input,
+    lookahead: Lookahead,
     /// Replies that the socket would not take. Nothing more is run until it has.
     unsent: Output,
     needs_flush: bool,
@@ -75,6 +77,7 @@ impl Connection {
             client,
             session: Session::new(&context),
             input: Input::default(),
+            lookahead: Lookahead::default(),
             unsent: Output::default(),
             needs_flush: false,
             stop: Stop::Starved,
@@ -130,7 +133,7 @@ impl Connection {
             }
             let mut received = 0;
             if self.stop == Stop::Starved && !self.peer_is_done {
-                match self.poll_read(waker, &mut scratch.input)? {
+                match self.poll_input(waker, &mut scratch.input)? {
                     Poll::Ready(bytes) => (received, self.peer_is_done) = (bytes, bytes == 0),
                     Poll::Pending if self.session.is_waiting() => {}
                     Poll::Pending => return Poll::Pending,
@@ -177,6 +180,26 @@ impl Connection {
             }
         }
         Poll::Ready(Ok(Next::Yield))
+    }
+
+    /// The next input to run: what the lookahead is done with, or what it has no use for.
+    #[inline]
+    fn poll_input(&mut self, waker: &mut task::Context<'_>, buffer: &mut [u8]) -> Poll<io::Result<usize>> {
+        match self.lookahead.resume(self.context.cache.store(), buffer) {
+            Held::Ready(len) => return Poll::Ready(Ok(len)),
+            Held::Loading => {}
+            Held::Nothing => {
+                let len = ready!(self.poll_read(waker, buffer))?;
+                let (store, input) = (self.context.cache.store(), &buffer[..len]);
+                if self.input.footprint() > 0
+                    || !self.lookahead.hold(store, input, || self.session.lone_key(store, input))
+                {
+                    return Poll::Ready(Ok(len));
+                }
+            }
+        }
+        waker.waker().wake_by_ref();
+        Poll::Pending
     }
 
     /// Reads into `buffer`. While clients are crowded, it reads little, and a connection that is

@@ -8,6 +8,7 @@ mod connection;
 mod control;
 mod input;
 mod listing;
+mod lookahead;
 mod options;
 mod prefixes;
 mod session;
@@ -34,6 +35,8 @@ use crate::clock::Time;
 use crate::net::{Accepted, Acceptor, Client, Clients, Endpoint, Listener, accept_tls};
 use crate::security::Security;
 
+/// A lone request runs its task three times, so tokio's 61 would ask for events too often.
+const TASKS_PER_POLL: u32 = 255;
 const TOO_MANY: &[u8] = b"ERROR Too many open connections\r\n";
 
 /// What every connection can see.
@@ -84,7 +87,8 @@ impl Server {
         });
         let (running, mut handles, mut workers) = (watch::Sender::new(()), Vec::new(), Vec::new());
         for number in 0..context.options.threads {
-            let runtime = runtime::Builder::new_current_thread().enable_all().build()?;
+            let runtime =
+                runtime::Builder::new_current_thread().enable_all().event_interval(TASKS_PER_POLL).build()?;
             let mut running = running.subscribe();
             handles.push(runtime.handle().clone());
             let work = move || _ = runtime.block_on(running.changed());

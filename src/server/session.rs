@@ -17,7 +17,7 @@ use crate::command::{Command, Outcome};
 use crate::memory::ValueRef;
 use crate::protocol::{Control, Dialect, Output, Parsed, Parser, Request, Style, reply};
 use crate::security::Auth;
-use crate::store::{Batch, Errands, Key, MAX_BATCH, Plan};
+use crate::store::{Batch, Errands, Key, MAX_BATCH, Plan, Store};
 
 /// Enough lookups to keep the memory system busy, and few enough to bound a batch's replies.
 const BATCH: usize = 32;
@@ -127,6 +127,17 @@ impl Session {
         self.waits.values_held()
     }
 
+    /// The hash of the key, if `input` is exactly one command on one key.
+    #[inline]
+    pub fn lone_key(&self, store: &Store, input: &[u8]) -> Option<u64> {
+        let mut requests = Requests::new();
+        let (used, _) = parse(&mut self.parser.clone(), input, None, 1, &mut requests);
+        match requests.first() {
+            Some(Request::Keyed { key, .. }) if used == input.len() => Some(store.key(key).hash),
+            _ => None,
+        }
+    }
+
     /// Writes the replies whose loads have ended. Returns whether there were any.
     #[inline]
     pub fn resolve(
@@ -193,7 +204,9 @@ impl Session {
             }
         }
         let mut batch = store.batch(now.time);
-        batch.prefetch(&plan);
+        if plan.hashes.len() > 1 {
+            batch.prefetch(&plan);
+        }
         let (mut hashes, mut inside_command) = (plan.hashes.iter(), start.is_inside_command());
         for (done, request) in requests.iter().enumerate() {
             if !inside_command {

@@ -47,6 +47,17 @@ impl Store {
         self.flush_if_due(now);
         Batch { store: self, now, held: None }
     }
+
+    /// The two steps of [`Batch::prefetch`] for one key, for a caller with other work in between.
+    #[inline]
+    pub fn prefetch_bucket(&self, hash: u64) {
+        self.shards[self.shard_number(hash)].lock().index.prefetch(hash);
+    }
+
+    #[inline]
+    pub fn prefetch_record(&self, hash: u64) {
+        self.shards[self.shard_number(hash)].lock().prefetch_record(hash, 0, false);
+    }
 }
 
 impl Batch<'_> {
