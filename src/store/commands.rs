@@ -1,7 +1,7 @@
 //! The meaning of each command that changes a key. Reads are in `read.rs`.
 //!
-//! These act on memory alone, exactly as in memcached. Each cancels the key's load, if it succeeds
-//! or if it is a delete.
+//! These act on memory alone, exactly as in memcached. Each cancels the key's load if it succeeds,
+//! and also if it finds no key: a client that updates only what is cached has changed the origin.
 
 use super::Key;
 use super::log::Location;
@@ -53,6 +53,7 @@ impl Shard {
         match (old, write.compare) {
             (None, Some(_)) if !extends => {
                 self.counters.cas_misses += 1;
+                self.fills.cancel(key, &self.routes);
                 return Outcome::NotFound;
             }
             (Some(at), Some(cas)) => {
@@ -71,6 +72,7 @@ impl Shard {
                 return Outcome::NotStored;
             }
             (None, _) if write.mode == Mode::Replace || (extends && !write.vivify) => {
+                self.fills.cancel(key, &self.routes);
                 return Outcome::NotStored;
             }
             _ => {}
@@ -192,7 +194,11 @@ impl Shard {
                 now,
             );
         } else {
-            attributes.fetched = self.log.record(at).fetched();
+            let record = self.log.record(at);
+            attributes.fetched = record.fetched();
+            // A placeholder stays one.
+            attributes.routing =
+                record.routing().filter(|old| old.source == Source::Placeholder).or(attributes.routing);
             self.rewrite(key, at, &attributes, now, |value: Value| value);
         }
         Outcome::Deleted
@@ -220,6 +226,7 @@ impl Shard {
             let Some((initial, ttl)) = count.create else {
                 *if count.down { &mut self.counters.decr_misses } else { &mut self.counters.incr_misses } +=
                     1;
+                self.fills.cancel(key, &self.routes);
                 return Outcome::NotFound;
             };
             if self.shared.space() == Space::Exhausted {

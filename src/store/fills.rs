@@ -24,17 +24,18 @@ use crate::clock::Time;
 use crate::command::Cas;
 use crate::memory::{Charge, Memory, Value, ValueRef};
 
-/// Remembered absences and recent prefetches: one of each for this many bytes of `-m`.
+/// Remembered absences, recent prefetches and failed refreshes: one of each for this many bytes of `-m`.
 const MEMORY_PER_NOTE: usize = 8 << 10;
 const MIN_NOTES: usize = 4096;
 /// What one note is charged: a typical key, its node and its slot.
 const NOTE_BYTES: usize = 128;
 /// A key's prefetch rules fire at most this often.
 const REFIRE_AFTER: Duration = Duration::from_secs(5);
-/// After a failed refresh, a route's hits start no more for this long.
+/// After a failed refresh, the key's hits start no more for this long.
 const REFRESH_RETRY_AFTER: Duration = Duration::from_millis(500);
-/// Changed keys that a page ticket tracks in one shard. Past that, the page is read again.
+/// Changed keys and purged prefixes that a ticket tracks in one shard. Past that, the page is read again.
 const MAX_CHANGED: usize = 16 << 10;
+const MAX_PURGED: usize = 128;
 
 /// What an origin said of a key.
 pub enum Fetched {
@@ -48,8 +49,39 @@ pub enum Fetched {
 pub(super) struct PageWatch {
     pub id: u64,
     pub route: RouteId,
-    /// `None` once there are too many, or a ban has come.
-    pub changed: Option<HashSet<u64>>,
+    /// `None` once there are too many, or the whole route has been banned.
+    pub changed: Option<Changes>,
+}
+
+/// What has happened to a route's keys since a ticket was taken.
+#[derive(Default)]
+pub(super) struct Changes {
+    hashes: HashSet<u64>,
+    purged: Vec<Box<[u8]>>,
+}
+
+impl PageWatch {
+    pub fn note_change(&mut self, key: Key<'_>) {
+        self.changed.take_if(|changes| changes.hashes.insert(key.hash) && changes.hashes.len() > MAX_CHANGED);
+    }
+
+    pub fn note_ban(&mut self, scope: &Scope, routes: &RouteTable) {
+        match (routes.get(self.route), scope, &mut self.changed) {
+            (Some(rules), ..) if !scope.may_touch(rules) => {}
+            (Some(rules), Scope::Prefix(prefix), Some(Changes { purged, .. }))
+                if prefix.len() > rules.key.prefix().len() && purged.len() < MAX_PURGED =>
+            {
+                purged.push(prefix.clone());
+            }
+            _ => self.changed = None,
+        }
+    }
+}
+
+impl Changes {
+    fn cover(&self, key: Key<'_>) -> bool {
+        self.hashes.contains(&key.hash) || self.purged.iter().any(|prefix| key.bytes.starts_with(prefix))
+    }
 }
 
 pub struct Fills {
@@ -58,8 +90,9 @@ pub struct Fills {
     absences: LruCache<Arc<[u8]>, (Time, u64)>,
     /// When each key's rules last fired. A collision costs only a prefetch.
     fired: LruCache<u64, Time>,
+    /// Until when each key is not refreshed. A collision costs only a delay.
+    refresh_paused: LruCache<u64, Time>,
     notes: Charge,
-    refresh_paused: HashMap<RouteId, Time>,
     pub(super) watches: Vec<PageWatch>,
 }
 
@@ -71,8 +104,8 @@ impl Fills {
             flights: HashMap::default(),
             absences: LruCache::sparse(notes),
             fired: LruCache::sparse(notes),
+            refresh_paused: LruCache::sparse(notes),
             notes: memory.items.charge(0),
-            refresh_paused: HashMap::default(),
             watches: Vec::new(),
         }
     }
@@ -83,9 +116,7 @@ impl Fills {
         if !self.flights.is_empty() {
             self.flights.remove(key.bytes);
         }
-        if !self.absences.is_empty() {
-            self.absences.pop(key.bytes);
-        }
+        self.forget_absence(key);
         if !self.watches.is_empty()
             && let Some(rules) = routes.resolve(key.bytes)
         {
@@ -93,19 +124,21 @@ impl Fills {
         }
     }
 
-    fn tell_watches(&mut self, key: Key<'_>, route: RouteId) {
-        for watch in self.watches.iter_mut().filter(|watch| watch.route == route) {
-            watch.changed.take_if(|changed| changed.insert(key.hash) && changed.len() > MAX_CHANGED);
+    #[inline]
+    pub fn forget_absence(&mut self, key: Key<'_>) {
+        if !self.absences.is_empty() {
+            self.absences.pop(key.bytes);
         }
+    }
+
+    fn tell_watches(&mut self, key: Key<'_>, route: RouteId) {
+        self.watches.iter_mut().filter(|watch| watch.route == route).for_each(|watch| watch.note_change(key));
     }
 
     /// Absences need no visit: each is valid only until the next ban.
     pub fn cancel_all(&mut self, scope: &Scope, routes: &RouteTable) {
         self.flights.retain(|key, flight| !scope.covers(key, flight.route, routes));
-        for watch in &mut self.watches {
-            let route = routes.get(watch.route);
-            watch.changed.take_if(|_| route.is_none_or(|rules| scope.may_touch(rules)));
-        }
+        self.watches.iter_mut().for_each(|watch| watch.note_ban(scope, routes));
     }
 
     pub fn is_loading(&self, key: Key<'_>) -> bool {
@@ -113,7 +146,7 @@ impl Fills {
     }
 
     fn charge_notes(&mut self) {
-        self.notes.set((self.absences.len() + self.fired.len()) * NOTE_BYTES);
+        self.notes.set((self.absences.len() + self.fired.len() + self.refresh_paused.len()) * NOTE_BYTES);
     }
 
     /// Removes `flight` if it is still the key's own, which is the right to store.
@@ -190,7 +223,7 @@ impl Shard {
         now: Time,
         errands: &mut Errands,
     ) {
-        let paused = self.fills.refresh_paused.get(&routing.route).is_some_and(|&until| now < until);
+        let paused = self.fills.refresh_paused.get(&key.hash).is_some_and(|&until| now < until);
         if !paused && !self.fills.is_loading(key) {
             self.revalidate(key, at, routing.route, Purpose::Refresh, now, errands);
         }
@@ -284,7 +317,8 @@ impl Shard {
         let (value, stored) = match fetched {
             Fetched::Failed => {
                 if flight.purpose == Purpose::Refresh {
-                    self.fills.refresh_paused.insert(flight.route, now.plus(REFRESH_RETRY_AFTER));
+                    self.fills.refresh_paused.put(key.hash, now.plus(REFRESH_RETRY_AFTER));
+                    self.fills.charge_notes();
                 }
                 return Some(Landing::Failed);
             }
@@ -301,8 +335,8 @@ impl Shard {
                 return Some(Landing::Absent);
             }
             Fetched::Unchanged => {
-                let Some(at) = old else {
-                    // The bytes were evicted or invalidated meanwhile.
+                let Some(at) = old.filter(|&at| self.log.record(at).is_loaded()) else {
+                    // The bytes were evicted or invalidated meanwhile. A placeholder may be there.
                     if current {
                         self.fills.flights.insert(flight.key.clone(), flight.clone());
                     }
@@ -362,7 +396,7 @@ impl Shard {
         let Some(rules) = self.routes.resolve(key.bytes).filter(|rules| rules.id == *route) else {
             return Preloaded::Skipped;
         };
-        if changed.contains(&key.hash) || self.fills.is_loading(key) {
+        if changed.cover(key) || self.fills.is_loading(key) {
             return Preloaded::Skipped;
         }
         let routing = rules.spread_routing(key.hash, row.since);
@@ -371,6 +405,11 @@ impl Shard {
         let old = self.find(key, now).ok();
         match old {
             Some(at) if self.source_at(at) == Some(Source::Client) => return Preloaded::Skipped,
+            Some(at) if !row.may_grow && row.value.len() > self.log.value(self.log.record(at)).len() => {
+                // With no room for the new value, the old one is known to be wrong.
+                self.remove(key.hash, at);
+                return Preloaded::Full;
+            }
             Some(at) => {
                 let record = self.log.record(at);
                 attributes.fetched = record.fetched();
@@ -379,9 +418,7 @@ impl Shard {
             None if !row.may_grow => return Preloaded::Full,
             None => attributes.cas = self.next_cas(false, Cas::NONE),
         }
-        if !self.fills.absences.is_empty() {
-            self.fills.absences.pop(key.bytes);
-        }
+        self.fills.forget_absence(key);
         self.counters.total_items += 1;
         self.put(key, old, row.value, &attributes, now);
         Preloaded::Stored

@@ -307,7 +307,7 @@ pub struct PageTicket<'a> {
 }
 
 impl PageTicket<'_> {
-    /// Stores one key, as of when the ticket was taken. A key that is not cached yet
+    /// Stores one key, as of when the ticket was taken. A key that is new, or has grown,
     /// is stored only if the cache `may_grow`.
     pub fn store(&self, key: Key<'_>, value: ValueRef<'_>, may_grow: bool, now: Time) -> Preloaded {
         self.store.flush_if_due(now);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::Key;
 use super::flight::{Errands, Flight, Landing, Purpose};
 use super::log::Location;
-use super::record::{Attributes, Mark, Routing, Source};
+use super::record::{Attributes, Mark, Record, Routing, Source};
 use super::routes::Prefetches;
 use super::shard::{Miss, Shard};
 use super::shared::Space;
@@ -197,9 +197,11 @@ impl Shard {
         reply: impl FnOnce(Outcome<'_>),
     ) {
         let Some(Landing::Found(loaded)) = landing else { return self.answer_miss(key, read, now, reply) };
+        // With `-C` no tokens differ, and any loaded value is this one or a newer.
+        let is_it = |record: &Record| record.cas() == loaded.cas && record.is_loaded();
         match self.find(key, now) {
             // Touches and recache tokens act on the item, if it is still the one that was loaded.
-            Ok(at) if loaded.cas != Cas::NONE && self.log.record(at).cas() == loaded.cas => {
+            Ok(at) if is_it(self.log.record(at)) => {
                 self.serve(key, at, &Read { peek: true, ..*read }, now, reply);
             }
             _ => reply(Outcome::Found(&loaded.item())),

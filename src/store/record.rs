@@ -311,6 +311,11 @@ impl Record {
         })
     }
 
+    /// Whether its value came from an origin.
+    pub fn is_loaded(&self) -> bool {
+        self.routing().is_some_and(|routing| routing.is_loaded())
+    }
+
     /// Only for a record that already has routing.
     #[inline]
     pub fn set_routing(&mut self, routing: Routing) {

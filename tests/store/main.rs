@@ -2,6 +2,7 @@
 
 mod eviction;
 mod history;
+mod loading;
 mod model;
 mod reclaiming;
 

@@ -150,6 +150,7 @@ impl Pair {
             let fits = item_size(key.len(), parts.concat().len(), old.flags) <= MAX_ITEM;
             fits.then(|| Entry { value: parts.concat(), cas: None, ..old }).ok_or("NotStored")
         };
+        let is_missing = old.is_none();
         let expected = match (write.mode, old) {
             (_, None) if write.compare.is_some() => Err("NotFound"),
             (_, Some(_)) if write.compare.is_some() && token.is_none() => Err("Exists"),
@@ -159,15 +160,18 @@ impl Pair {
             _ => Ok(Entry { value: new, flags: write.flags, expires, bound, cas: None }),
         };
         assert_eq!(self.execute(key, Command::Write(write)), *expected.as_ref().err().unwrap_or(&"Stored"));
-        if let Ok(entry) = expected {
-            self.change(key, Some(entry));
+        if expected.is_ok() || is_missing {
+            self.change(key, expected.ok());
         }
     }
 
     fn count(&mut self, key: &[u8], down: bool, delta: u64) {
         let old = self.current(key);
         let outcome = self.execute(key, Command::Count(Count { down, delta, ..Count::default() }));
-        let Some(old) = old else { return assert_eq!(outcome, "NotFound") };
+        let Some(old) = old else {
+            self.change(key, None);
+            return assert_eq!(outcome, "NotFound");
+        };
         let Ok(number) = String::from_utf8_lossy(&old.value).parse::<u64>() else {
             return assert_eq!(outcome, "NotNumeric");
         };

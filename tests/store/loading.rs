@@ -1,0 +1,94 @@
+//! Loads and preloads against the passing of time, placeholders and a full store.
+
+use larder::memory::Value;
+use larder::store::{Fetched, Flight, Preloaded};
+
+use super::*;
+
+const ROUTE: RouteId = RouteId(1);
+const TTL: Duration = Duration::from_secs(40);
+/// Near enough to the end of `TTL` for a hit to start a refresh.
+const NEARLY: Duration = Duration::from_secs(35);
+
+fn routed(options: StoreOptions) -> Store {
+    let store = Store::new(StoreOptions { threads: 1, ..options });
+    let rules = Rules::new(ROUTE, "k:{id:int}".parse().unwrap(), TTL);
+    store.set_routes(&Arc::new(RouteTable::new(vec![rules])), false, START);
+    store
+}
+
+/// The load that a read starts or joins, whether or not it waits for it.
+fn load_for(store: &Store, key: &str, read: Read, now: Time) -> Option<Arc<Flight>> {
+    let mut errands = Errands::default();
+    store
+        .execute(store.key(key.as_bytes()), &Command::Read(read), now, &mut errands, |_| {})
+        .or(errands.loads.pop())
+}
+
+fn found() -> Fetched {
+    Fetched::Found { value: Value { pages: None, tail: b"v".into() }, etag: Some("1".into()) }
+}
+
+fn load(store: &Store, key: &str) {
+    store.land(
+        &load_for(store, key, Read::default(), START).unwrap(),
+        found(),
+        START,
+        &mut Errands::default(),
+    );
+}
+
+#[test]
+fn a_revalidation_does_not_vouch_for_a_placeholder() {
+    let store = routed(StoreOptions::default());
+    load(&store, "k:1");
+    let refresh = load_for(&store, "k:1", Read::default(), START.plus(NEARLY)).unwrap();
+    assert!(refresh.claim() && refresh.take_etag().is_some());
+    let (expired, vivify) =
+        (START.plus(TTL), Read { meta: true, vivify: Some(Ttl::FOREVER), ..Read::default() });
+    store.finish_read(&load_for(&store, "k:1", vivify, expired).unwrap(), &vivify, expired, |_| {});
+    let mut errands = Errands::default();
+    store.land(&refresh, Fetched::Unchanged, expired, &mut errands);
+    assert!(refresh.landing().is_none() && errands.loads.len() == 1, "it must ask for the bytes");
+}
+
+#[test]
+fn a_key_that_cannot_be_refreshed_pauses_only_itself() {
+    let (store, now) = (routed(StoreOptions::default()), START.plus(NEARLY));
+    load(&store, "k:1");
+    load(&store, "k:2");
+    let refresh = |key, now| load_for(&store, key, Read::default(), now);
+    store.land(&refresh("k:1", now).unwrap(), Fetched::Failed, now, &mut Errands::default());
+    assert!(refresh("k:1", now).is_none());
+    assert!(refresh("k:2", now).is_some());
+    assert!(refresh("k:1", now.plus(Duration::from_secs(1))).is_some());
+}
+
+#[test]
+fn a_read_that_loads_touches_with_or_without_tokens() {
+    for cas_enabled in [true, false] {
+        let store = routed(StoreOptions { cas_enabled, ..StoreOptions::default() });
+        let gat = Read { touch: Some(Ttl::EXPIRED), ..Read::default() };
+        let flight = load_for(&store, "k:0", gat, START).unwrap();
+        store.land(&flight, found(), START, &mut Errands::default());
+        store.finish_read(&flight, &gat, START, |outcome| assert!(matches!(outcome, Outcome::Found(_))));
+        assert_eq!(surviving(&store, "k:", 1), 0);
+    }
+}
+
+#[test]
+fn a_preload_whose_rows_have_grown_stays_within_memory() {
+    let store = routed(StoreOptions { memory: 4 * MIB, policy: Policy::Ttl, ..StoreOptions::default() });
+    let pass = |len: usize| {
+        let (ticket, value) = (store.page_ticket(ROUTE, START), vec![b'v'; len]);
+        let row = |n| {
+            let may_grow = store.has_room_beyond(ROUTE, store.stamp(), len, START);
+            ticket.store(store.key(format!("k:{n}").as_bytes()), value.as_slice().into(), may_grow, START)
+        };
+        (0..4000).map(row).last()
+    };
+    assert_eq!(pass(10), Some(Preloaded::Stored));
+    assert_eq!(pass(4000), Some(Preloaded::Full));
+    assert!(store.memory().used() <= 4 * MIB + (128 << 10));
+    assert!(surviving(&store, "k:", 4000) < 1100, "rows that are known to be old must go");
+}
