@@ -1,6 +1,7 @@
 //! One request to an origin. Whatever becomes of it, each of its flights lands.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Instant;
 
 use super::breaker::Admission;
@@ -20,7 +21,7 @@ pub struct Batch {
     unchanged: u64,
     outage: Option<Error>,
     answered: bool,
-    _slot: Slot,
+    slot: Slot,
 }
 
 impl Batch {
@@ -34,11 +35,12 @@ impl Batch {
             unchanged: 0,
             outage: None,
             answered: false,
-            _slot: slot,
+            slot,
         }
     }
 
     pub async fn run(mut self, deadline: Instant, admission: Admission) {
+        self.slot.is_in_use = true;
         let (route, started) = (self.route.clone(), Instant::now());
         let (options, loader) = (&route.options, &route.loader);
         let requests: Vec<Request> = self
@@ -52,12 +54,27 @@ impl Batch {
             counts.loads += requests.len() as u64;
             counts.origin_requests += 1;
         }
-        let mut deliver = |position, answer| self.deliver(position, answer);
+        let answered = AtomicBool::new(false);
+        let mut deliver = |position: usize, mut answer| {
+            if matches!(answer, Ok(Answer::Unchanged)) && requests[position].etag.is_none() {
+                // Asking again for the bytes would go on for ever.
+                answer = Err(Error::key("the origin answered \"not modified\" to a plain read"));
+            }
+            self.deliver(position, answer);
+            answered.store(self.answered, Relaxed);
+        };
+        let overtaken = async {
+            loader.recovered.notified().await;
+            if answered.load(Relaxed) {
+                // This is the very probe that found the origin back.
+                std::future::pending().await
+            }
+        };
         let ended = tokio::select! {
             biased;
             result = options.backend.load_batch(&requests, &route.room, &mut deliver) => Some(result),
             () = tokio::time::sleep_until(deadline.into()) => None,
-            () = loader.recovered.notified(), if admission == Admission::Probe => None,
+            () = overtaken, if admission == Admission::Probe => None,
         };
         let memory = self.cache.memory();
         // Time spent in our own queue, or waiting for our own memory, says nothing of the origin.
@@ -68,6 +85,9 @@ impl Batch {
         let error = match ended {
             Some(Ok(())) => Error::key("the backend gave no answer for this key"),
             Some(Err(error)) => error,
+            None if Instant::now() < deadline => {
+                Error::outage(format!("backend {} is back, but left this read hanging", options.origin.name))
+            }
             None => {
                 let (name, timeout) =
                     (&options.origin.name, humantime::format_duration(options.origin.timeout));

@@ -1,7 +1,10 @@
 //! One backend's queue of loads: who goes next, in what company, and how many at once.
 //!
 //! Reads that are waiting always go before background loads, which also leave some of `max_loads`
-//! free for them. Nothing here waits: whoever adds a load or finishes one starts what can start.
+//! free for them. Behind a backlog the newest go first: taken in order, every load would start
+//! just as its time ran out, and none would finish.
+//!
+//! Nothing here waits: whoever adds a load or finishes one starts what can start.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
@@ -48,7 +51,8 @@ struct State {
 
 struct Lane {
     route: Arc<Route>,
-    queues: [VecDeque<(Instant, Arc<Flight>)>; 2],
+    /// Weak, so that a flight that has landed, or been cancelled with nobody waiting, is gone.
+    queues: [VecDeque<(Instant, Weak<Flight>)>; 2],
     running: [usize; 2],
 }
 
@@ -57,6 +61,8 @@ pub struct Slot {
     loader: Arc<Loader>,
     class: usize,
     lane: Option<Arc<Route>>,
+    /// A runtime that is stopping drops a batch inside [`Loader::dispatch`], which must not recurse.
+    pub is_in_use: bool,
 }
 
 impl Drop for Slot {
@@ -69,7 +75,9 @@ impl Drop for Slot {
             lane.running[self.class] -= 1;
         }
         drop(state);
-        self.loader.cache.upgrade().inspect(|cache| self.loader.dispatch(cache));
+        if self.is_in_use {
+            self.loader.cache.upgrade().inspect(|cache| self.loader.dispatch(cache));
+        }
     }
 }
 
@@ -108,7 +116,7 @@ impl Loader {
                 prefetches +=
                     u64::from(class == BACKGROUND && matches!(flight.purpose, Purpose::Prefetch { .. }));
                 state.queued[class] += 1;
-                lane.queues[class].push_back((now, flight));
+                lane.queues[class].push_back((now, Arc::downgrade(&flight)));
             } else if flight.claim() {
                 refused.push(flight);
             }
@@ -166,12 +174,13 @@ impl Loader {
             state.running[class] += 1;
             state.lanes.back_mut().expect("the chosen lane").running[class] += 1;
             drop(state);
-            let slot = Slot { loader: self.clone(), class, lane: Some(route.clone()) };
+            let slot = Slot { loader: self.clone(), class, lane: Some(route.clone()), is_in_use: false };
             cache.runtime.spawn(Batch::new(cache.shared(), route, flights, slot).run(deadline, admission));
         }
     }
 
     /// Takes a batch from the first lane that has one ready, and moves that lane to the back.
+    /// Returns its class, and when the oldest of it was queued.
     fn next_batch(
         &self,
         state: &mut State,
@@ -190,11 +199,25 @@ impl Loader {
                 continue;
             }
             let before = queue.len();
-            let unclaimed = std::iter::from_fn(|| queue.pop_front()).filter(|(_, flight)| flight.claim());
-            let flights: Vec<_> = unclaimed.map(|(_, flight)| flight).take(size).collect();
+            let has_waited = |since: Instant, span| class == WANTED && since + span <= now;
+            let (timeout, wait) = (self.options.timeout, lane.route.options.wait);
+            let next = || {
+                if has_waited(queued_at, timeout) {
+                    // These are refused, and must take no others with them.
+                    queue.pop_front_if(|(since, _)| has_waited(*since, timeout))
+                } else if has_waited(queued_at, wait.min(timeout / 2)) {
+                    queue.pop_back()
+                } else {
+                    queue.pop_front()
+                }
+            };
+            let alive =
+                std::iter::from_fn(next).filter_map(|(since, flight)| Some((since, flight.upgrade()?)));
+            let (times, flights): (Vec<_>, Vec<_>) =
+                alive.filter(|(_, flight)| flight.claim()).take(size).unzip();
             state.queued[class] -= before - queue.len();
-            if !flights.is_empty() {
-                return Some((class, queued_at, flights));
+            if let Some(oldest) = times.into_iter().min() {
+                return Some((class, oldest, flights));
             }
         }
         None
@@ -221,7 +244,7 @@ impl Loader {
                 let mut state = self.state.lock();
                 if self.has_slot(state.running, BACKGROUND) {
                     state.running[BACKGROUND] += 1;
-                    return Slot { loader: self.clone(), class: BACKGROUND, lane: None };
+                    return Slot { loader: self.clone(), class: BACKGROUND, lane: None, is_in_use: true };
                 }
             }
             tokio::time::sleep(LINGER).await;

@@ -127,7 +127,7 @@ impl Cache {
     #[inline]
     pub fn run_errands(&self, errands: &mut Errands) {
         if !errands.is_empty() {
-            let Errands { loads, triggers } = std::mem::take(errands);
+            let loads = std::mem::take(&mut errands.loads);
             for (id, flights) in &loads.into_iter().chunk_by(|flight| flight.route) {
                 match self.route_by_id(id) {
                     Some(route) => route.loader.enqueue(self, &route, flights),
@@ -137,7 +137,7 @@ impl Cache {
             for route in self.routes.load().iter().unique_by(|route| Arc::as_ptr(&route.loader)) {
                 route.loader.dispatch(self);
             }
-            triggers.into_iter().for_each(|trigger| self.queue_trigger(trigger));
+            self.queue_triggers(errands);
         }
     }
 
@@ -206,12 +206,17 @@ impl Cache {
 
     pub fn flush(&self, delay: Ttl, now: Time) {
         self.store.flush(delay, now);
+        let mut after_flush = self.after_flush.lock();
+        after_flush.take().inspect(AbortHandle::abort);
+        if delay == Ttl::EXPIRED {
+            return self.rewarm(&Scope::Everything);
+        }
         let cache = self.myself.clone();
         let task = self.runtime.spawn(async move {
             tokio::time::sleep(now.after(delay).since(now)).await;
             cache.upgrade().inspect(|cache| cache.rewarm(&Scope::Everything));
         });
-        self.after_flush.lock().replace(task.abort_handle()).inspect(AbortHandle::abort);
+        *after_flush = Some(task.abort_handle());
     }
 
     fn rewarm(&self, scope: &Scope) {

@@ -19,6 +19,8 @@ const MAX_DEPTH: u8 = 4;
 const MAX_FAN_OUT: usize = 256;
 /// A parsed document takes many times its size, outside the budget.
 const MAX_JSON: usize = 512 << 10;
+/// Keys that are looked up before their loads are queued, where the bound on the queue applies.
+const KEYS_AT_ONCE: usize = 1024;
 
 pub async fn follow_rules(cache: Weak<Cache>, mut fired: mpsc::Receiver<Trigger>) {
     let mut triggers = Vec::new();
@@ -90,10 +92,21 @@ impl Cache {
         let now = Time::now();
         for key in keys.filter(|key| key.len() <= MAX_KEY) {
             self.store.load_ahead(self.store.key(key), Purpose::Prefetch { depth }, now, errands);
+            if errands.loads.len() + errands.triggers.len() >= KEYS_AT_ONCE {
+                self.run_errands(errands);
+            }
         }
     }
 
-    pub(super) fn queue_trigger(&self, trigger: Trigger) {
+    /// Hands on the reads whose rules are to run. They hold copies of values, so they must not pile up.
+    #[inline]
+    pub fn queue_triggers(&self, errands: &mut Errands) {
+        if !errands.triggers.is_empty() {
+            std::mem::take(&mut errands.triggers).into_iter().for_each(|trigger| self.queue_trigger(trigger));
+        }
+    }
+
+    fn queue_trigger(&self, trigger: Trigger) {
         if let Err(refused) = self.triggers.try_send(trigger)
             && let Some(route) = self.route_by_id(refused.into_inner().route)
         {

@@ -38,6 +38,7 @@ pub async fn keep_warm(cache: Weak<Cache>, id: RouteId, state: Arc<RouteState>) 
     if current()?.1.options.watch {
         let _ = timeout(FEED_HEAD_START, state.rewarm.notified()).await;
     }
+    let mut is_restart = false;
     loop {
         let (started, mut reported) = (Instant::now(), Instant::now());
         let mut pass = Pass { stamp: current()?.0.store.stamp(), after: None, keys: 0, bytes: 0 };
@@ -65,10 +66,12 @@ pub async fn keep_warm(cache: Weak<Cache>, id: RouteId, state: Arc<RouteState>) 
                     sleep(RETRY_AFTER).await;
                 }
             }
-            if state.rewarm.notified().now_or_never().is_some() {
+            // A purge restarts a pass only once, or a stream of them would keep it from ever ending.
+            if !is_restart && state.rewarm.notified().now_or_never().is_some() {
                 break None;
             }
         };
+        is_restart = ending.is_none();
         if let Some(ending) = ending {
             let next = current()?.1.finish_pass(ending, pass.keys, started);
             let _ = timeout(next.saturating_sub(started.elapsed()), state.rewarm.notified()).await;
@@ -141,6 +144,7 @@ impl Pass {
         let next = route.scan(&scan, &mut found).await?;
         drop(ticket);
         if verdict == Preloaded::Void {
+            sleep(LEAST_REST).await;
             return Ok(Step::More);
         }
         let fits =

@@ -18,15 +18,15 @@ impl Room {
         Room { memory, max_size, evict: Arc::new(evict) }
     }
 
-    /// The route's `max_size`.
+    /// The route's `max_size`, within a quarter of the limit, which `cache_memlimit` may have lowered.
     pub fn max_size(&self) -> usize {
-        self.max_size
+        self.max_size.min(self.memory.loads.share())
     }
 
     /// Refuses a value of `len` bytes if it is over `max_size`.
     pub fn admit(&self, len: u64) -> Result<usize, Error> {
-        usize::try_from(len).ok().filter(|&len| len <= self.max_size).ok_or_else(|| {
-            let limit = self.max_size;
+        let limit = self.max_size();
+        usize::try_from(len).ok().filter(|&len| len <= limit).ok_or_else(|| {
             Error::key(format!(
                 "the value has at least {len} bytes, over the route's max_size of {limit}; \
                  raise max_size (it may be a quarter of memory)"
@@ -46,7 +46,7 @@ impl Room {
 
     /// Waits for room for a value of `len` bytes, or of `max_size` if the length is unknown.
     pub async fn body(&self, len: Option<u64>) -> Result<Body<'_>, Error> {
-        let len = len.map_or(Ok(self.max_size), |len| self.admit(len))?;
+        let len = len.map_or(Ok(self.max_size()), |len| self.admit(len))?;
         Ok(self.body_in(self.reserve(len).await))
     }
 
