@@ -20,6 +20,8 @@ use tokio::sync::oneshot;
 const PATIENCE: Duration = Duration::from_secs(20);
 /// The name under which a listing waits at the gate.
 const PAGE: &str = "(page)";
+/// The value that stands for "not modified".
+const UNCHANGED: &str = "(unchanged)";
 
 /// A value, an absence or a failure.
 type Verdict = Result<Option<&'static str>, Error>;
@@ -42,6 +44,7 @@ impl Backend for Gate {
             return Ok(Answer::Unnameable);
         }
         Ok(match self.hold(&request.key).await? {
+            Some(UNCHANGED) => Answer::Unchanged,
             Some(value) => Answer::Found { value: room.copy(value.as_bytes()).await?, etag: None },
             None => Answer::Absent,
         })
@@ -57,6 +60,24 @@ impl Backend for Gate {
 
     fn describe(&self, _: &Request) -> String {
         "the gate".into()
+    }
+}
+
+/// A gate that takes keys in batches, and answers them one by one.
+struct Batched(Arc<dyn Backend>);
+
+#[async_trait]
+impl Backend for Batched {
+    async fn load(&self, request: &Request, room: &Room) -> Result<Answer, Error> {
+        self.0.load(request, room).await
+    }
+
+    fn batch_size(&self) -> usize {
+        8
+    }
+
+    fn describe(&self, request: &Request) -> String {
+        self.0.describe(request)
     }
 }
 
@@ -118,6 +139,15 @@ impl Node {
             .collect()
     }
 
+    fn open_breaker(&self) {
+        for _ in 0..5 {
+            let mut reader = self.client("get k:1|");
+            self.held("k:1").fails();
+            reader.gets("END|");
+        }
+        self.until(|route| route.breaker_open);
+    }
+
     fn until(&self, condition: impl Fn(&larder::cache::RouteReport) -> bool) {
         let holds = || condition(&self.cache.route_reports()[0]);
         assert!((0..4000).any(|_| holds() || (std::thread::sleep(PATIENCE / 4000), false).1));
@@ -172,9 +202,14 @@ fn a_load_never_overwrites_a_write() {
 
 #[test]
 fn after_an_invalidation_a_load_neither_stores_nor_is_joined() {
-    let invalidations: [&dyn Fn(&Node); 8] = [
+    let invalidations: [&dyn Fn(&Node); 12] = [
         &|node| node.ask("delete k:1|", "NOT_FOUND|"),
         &|node| node.ask("md k:1 I|", "NF|"),
+        // Clients send these after changing the origin, to update the key only if it is cached.
+        &|node| node.ask("replace k:1 0 0 1|x|", "NOT_STORED|"),
+        &|node| node.ask("append k:1 0 0 1|x|", "NOT_STORED|"),
+        &|node| node.ask("cas k:1 0 0 1 1|x|", "NOT_FOUND|"),
+        &|node| node.ask("incr k:1 1|", "NOT_FOUND|"),
         &|node| node.ask("flush_all|", "OK|"),
         &|node| node.ask("purge k:|", "OK|"),
         &|node| node.ask("set k:1 0 -1 1|x|", "STORED|"),
@@ -383,12 +418,7 @@ fn a_cycle_of_prefetch_rules_ends_and_bad_json_is_only_counted() {
 #[test]
 fn keys_that_never_reach_the_origin_neither_close_the_breaker_nor_use_up_its_probes() {
     let node = Node::start(|_| {});
-    for _ in 0..5 {
-        let mut reader = node.client("get k:1|");
-        node.held("k:1").fails();
-        reader.gets("END|");
-    }
-    node.until(|route| route.breaker_open);
+    node.open_breaker();
     node.until(|route| {
         let probed = route.absent >= 3;
         if !probed {
@@ -401,4 +431,134 @@ fn keys_that_never_reach_the_origin_neither_close_the_breaker_nor_use_up_its_pro
     let _reader = node.client("get k:1|");
     node.held("k:1").finds("v");
     node.until(|route| !route.breaker_open);
+}
+
+#[test]
+fn a_placeholder_that_is_marked_stale_is_still_no_value() {
+    let node = Node::start(|route| route.wait = Duration::from_millis(50));
+    node.ask("mg k:1 v N30|md k:1 I|mg k:1 v|", "VA 0 W||HD|EN|");
+}
+
+#[test]
+fn not_modified_is_no_answer_to_a_load_that_named_no_version() {
+    let node = Node::start(|_| {});
+    let mut reader = node.client("get k:1|");
+    node.held("k:1").finds(UNCHANGED);
+    node.until(|route| (route.errors, route.loads) == (1, 1));
+    reader.gets("END|");
+}
+
+#[test]
+fn behind_a_backlog_the_newest_load_goes_first() {
+    let node = Node::start(|route| (route.origin.max_loads, route.wait) = (1, Duration::from_millis(50)));
+    node.ask("get k:1|", "END|");
+    node.ask("get k:2|", "END|");
+    node.ask("get k:3|", "END|");
+    node.ask("get k:4|", "END|");
+    ["k:1", "k:4", "k:3", "k:2"].iter().for_each(|key| node.held(key).finds("v"));
+}
+
+#[test]
+fn the_batch_that_closes_the_breaker_is_answered_in_full() {
+    let node = Node::start(|route| route.backend = Arc::new(Batched(route.backend.clone())));
+    node.open_breaker();
+    // At least the time between probes.
+    std::thread::sleep(Duration::from_millis(1100));
+    let mut reader = node.client("get k:1 k:2|");
+    node.held("k:1").finds("1");
+    let rest = node.held("k:2");
+    reader.gets("VALUE k:1 0 1|1|");
+    // The batch must be waiting at the gate when it hears of its own success.
+    std::thread::sleep(Duration::from_millis(50));
+    rest.finds("2");
+    reader.gets("VALUE k:2 0 1|2|END|");
+}
+
+#[test]
+fn a_node_stops_cleanly_with_a_long_queue() {
+    let node = Node::start(|route| route.origin.max_loads = 1);
+    let keys: String = (1..16_000).map(|id| format!(" k:{id}")).collect();
+    node.ask(&format!("prefetch{keys}|"), "OK|");
+    let (_first, cache) = (node.held("k:1"), node.cache.clone());
+    drop(node);
+    assert_eq!(cache.route_reports()[0].loads, 1);
+}
+
+#[test]
+fn purges_in_a_row_do_not_keep_a_preload_from_its_end() {
+    /// Gives the gate's page twice.
+    struct Paged(Arc<dyn Backend>);
+
+    #[async_trait]
+    impl Backend for Paged {
+        async fn load(&self, request: &Request, room: &Room) -> Result<Answer, Error> {
+            self.0.load(request, room).await
+        }
+
+        async fn scan(
+            &self,
+            scan: &Scan,
+            room: &Room,
+            found: &mut Found<'_>,
+        ) -> Result<Option<Cursor>, Error> {
+            self.0.scan(scan, room, found).await?;
+            Ok(scan.after.is_none().then(|| Cursor::from_text("second".into())))
+        }
+
+        fn describe(&self, request: &Request) -> String {
+            self.0.describe(request)
+        }
+    }
+
+    let node =
+        Node::start(|route| (route.preload, route.backend) = (true, Arc::new(Paged(route.backend.clone()))));
+    for _ in 0..6 {
+        let page = node.held(PAGE);
+        node.ask("purge k:99|", "OK|");
+        page.finds("v");
+    }
+    assert!(node.cache.is_ready());
+    node.ask("get k:1|", "VALUE k:1 0 1|v|END|");
+}
+
+#[test]
+fn a_purge_of_part_of_a_route_keeps_just_that_part_of_a_page_out() {
+    let node = Node::start(|route| route.preload = true);
+    let page = node.held(PAGE);
+    node.ask("purge k:2|", "OK|");
+    page.finds("old");
+    let _again = node.held(PAGE);
+    node.ask("touch k:2 0|touch k:1 0|", "NOT_FOUND|TOUCHED|");
+}
+
+#[test]
+fn a_load_that_has_landed_is_not_kept_by_its_place_in_the_background_queue() {
+    let node = Node::start(|route| route.origin.max_loads = 2);
+    node.ask("prefetch k:1 k:2|", "OK|");
+    let _first = node.held("k:1");
+    let mut reader = node.client("mg k:2|delete k:2|");
+    node.held("k:2").finds("v".repeat(1 << 20).leak());
+    reader.gets("HD|DELETED|");
+    node.until(|_| node.cache.memory().orphans.held() == 0);
+}
+
+#[test]
+fn replies_behind_a_slow_load_keep_a_bounded_amount_alive() {
+    let node = Node::start(|_| {});
+    let reader = node.client("get k:1|");
+    let (_load, mut stream) = (node.held("k:1"), reader.0.get_ref());
+    stream.set_write_timeout(Some(Duration::from_secs(1))).unwrap();
+    let round = format!("set big 0 0 1000000\r\n{}\r\nget big\r\n", "v".repeat(1_000_000));
+    let _ = (0..100).try_for_each(|_| stream.write_all(round.as_bytes()));
+    let orphans = &node.cache.memory().orphans;
+    assert!(orphans.held() <= orphans.share() + orphans.overdraft(), "{}", orphans.held());
+}
+
+#[test]
+fn a_lowered_limit_lowers_max_size() {
+    let node = Node::start(|_| {});
+    let mut reader = node.client("set a 0 0 1|a|cache_memlimit 8|mg k:1|get a|");
+    node.held("k:1").finds("v".repeat(9 << 20).leak());
+    reader.gets("STORED|OK|EN|VALUE a 0 1|a|END|");
+    assert_eq!(node.cache.totals().items, 1);
 }

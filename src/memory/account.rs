@@ -9,6 +9,7 @@ use tokio::sync::{Mutex, Notify};
 #[derive(Default)]
 pub struct Account {
     held: AtomicUsize,
+    peak: AtomicUsize,
     share: AtomicUsize,
     largest_value: AtomicUsize,
     waiting: AtomicUsize,
@@ -20,6 +21,11 @@ impl Account {
     #[inline]
     pub fn held(&self) -> usize {
         self.held.load(Relaxed)
+    }
+
+    /// The most that it has held since the last call, however briefly.
+    pub(super) fn take_peak(&self) -> usize {
+        self.peak.swap(self.held(), Relaxed)
     }
 
     #[inline]
@@ -125,7 +131,11 @@ impl Charge {
     pub fn set(&mut self, bytes: usize) {
         let account = &*self.account;
         if bytes > self.bytes {
-            account.held.fetch_add(bytes - self.bytes, SeqCst);
+            let more = bytes - self.bytes;
+            let held = account.held.fetch_add(more, SeqCst) + more;
+            if held > account.peak.load(Relaxed) {
+                account.peak.fetch_max(held, Relaxed);
+            }
         } else if bytes < self.bytes {
             let freed = self.bytes - bytes;
             let held = account.held.fetch_sub(freed, SeqCst) - freed;

@@ -19,8 +19,8 @@ pub struct Heap {
 }
 
 impl Heap {
-    pub fn trim_after_fall(&self, in_use: usize) {
-        if self.peak.fetch_max(in_use, Relaxed) >= in_use + FALL {
+    pub fn trim_after_fall(&self, recent_peak: usize, in_use: usize) {
+        if self.peak.fetch_max(recent_peak, Relaxed).max(recent_peak) >= in_use + FALL {
             self.peak.store(in_use, Relaxed);
             #[cfg(target_env = "gnu")]
             // SAFETY: see above.

@@ -142,7 +142,8 @@ impl Memory {
     /// Gives back the memory that a change in traffic has left resident. Call it often.
     pub fn tidy(&self) {
         self.settle();
-        self.heap.trim_after_fall(self.clients.held() + self.loads.held());
+        let peak = self.clients.take_peak() + self.loads.held();
+        self.heap.trim_after_fall(peak, self.clients.held() + self.loads.held());
     }
 
     /// Free bytes that are still resident.

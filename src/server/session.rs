@@ -167,12 +167,13 @@ impl Session {
                 break stop;
             } else if limits.are_reached(out) {
                 break Stop::Busy;
-            } else if self.waits.are_full(limits) {
+            } else if self.waits.are_full(limits, &context.cache.memory().orphans) {
                 break Stop::Blocked;
             }
             let (batch, stop) = self.run_batch(context, &input[used..], upload.take(), out, limits, now);
             used += batch;
             context.cache.store().keep_headroom(now.time);
+            context.cache.queue_triggers(&mut self.errands);
             if let Some(stop) = stop {
                 break stop;
             }

@@ -1,6 +1,7 @@
 //! Replies that wait for a load, each in its place, with the replies that came after it.
 
 use std::collections::VecDeque;
+use std::collections::hash_map::Entry;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task;
@@ -12,6 +13,7 @@ use tokio::time::Sleep;
 use super::session::{Limits, Moment};
 use crate::cache::{Cache, OnError, Route};
 use crate::command::{Command, Outcome, Read};
+use crate::memory::Account;
 use crate::protocol::{Output, Style, reply};
 use crate::store::{Flight, Key, Landing};
 
@@ -20,6 +22,8 @@ use crate::store::{Flight, Key, Landing};
 const MAX_BYTES: usize = 8 << 20;
 /// The same while clients are over their share of memory. A page of posters still fits.
 const TIGHT_BYTES: usize = 24 << 10;
+/// Later replies are kept in pieces of about this size, so that no buffer that they pass through grows large.
+const PIECE_BYTES: usize = 48 << 10;
 /// A place, and its flight with its entries in the shard and the queue, apart from the key.
 const PLACE_BYTES: usize = size_of::<Place>() + 320;
 
@@ -44,8 +48,9 @@ struct Inner {
 }
 
 struct Place {
-    /// `None` is the ending of a text `get`.
     load: Option<Load>,
+    /// The ending of a text `get` comes after the load, if there is one, and before `after`.
+    ends_get: bool,
     after: Output,
 }
 
@@ -82,9 +87,13 @@ impl Waits {
         self.inner.as_ref().map_or(0, |inner| inner.shared + inner.bytes)
     }
 
+    /// The large values in its replies become `orphans` if they are overwritten, so they must fit there.
     #[inline]
-    pub fn are_full(&self, limits: Limits) -> bool {
-        self.footprint() >= if limits.tight { TIGHT_BYTES } else { MAX_BYTES }
+    pub fn are_full(&self, limits: Limits, orphans: &Account) -> bool {
+        self.inner.as_ref().is_some_and(|inner| {
+            inner.bytes >= if limits.tight { TIGHT_BYTES } else { MAX_BYTES }
+                || (inner.shared > 0 && inner.shared + orphans.held() > orphans.share())
+        })
     }
 
     /// Whether `command` has to wait for an earlier read of its key, as it would if the two had been
@@ -102,7 +111,11 @@ impl Waits {
     pub fn reply<T>(&mut self, out: &mut Output, write: impl FnOnce(&mut Output) -> T) -> T {
         let (out, counts) = match self.inner.as_deref_mut() {
             None => (out, None),
-            Some(Inner { places, bytes, shared, .. }) => {
+            Some(inner) => {
+                if inner.places.back().is_some_and(|place| place.after.copied() >= PIECE_BYTES) {
+                    inner.push(None, false);
+                }
+                let Inner { places, bytes, shared, .. } = inner;
                 let after = &mut places.back_mut().expect("empty waits are dropped").after;
                 *bytes -= after.footprint();
                 *shared -= after.shared();
@@ -131,32 +144,21 @@ impl Waits {
 
     pub fn add_end(&mut self) {
         self.get_is_open = false;
-        self.push(None);
+        self.inner.get_or_insert_default().push(None, true);
     }
 
     pub fn add(&mut self, cache: &Cache, flight: Arc<Flight>, read: Read, style: &Style<'_>, began: Instant) {
         let route = cache.route_by_id(flight.route);
         let deadline = began + route.as_ref().map(|route| route.options.wait).unwrap_or_default();
-        let (waiting, changes) =
-            self.inner.get_or_insert_default().keys.entry(flight.key().hash).or_default();
+        let inner = self.inner.get_or_insert_default();
+        let (waiting, changes) = inner.keys.entry(flight.key().hash).or_default();
         (*waiting, *changes) = (*waiting + 1, *changes || read.changes_item());
         if let Style::Value { last, .. } = style {
             self.get_is_open = !last;
         }
-        self.push(Some(Load {
-            flight,
-            route,
-            read,
-            style: style.with_flags(&[]),
-            flags: style.flags().into(),
-            deadline,
-        }));
-    }
-
-    fn push(&mut self, load: Option<Load>) {
-        let (inner, place) = (self.inner.get_or_insert_default(), Place { load, after: Output::default() });
-        inner.bytes += place.bytes();
-        inner.places.push_back(place);
+        let load =
+            Load { flight, route, read, style: style.with_flags(&[]), flags: style.flags().into(), deadline };
+        inner.push(Some(load), matches!(style, Style::Value { last: true, .. }));
     }
 
     /// Moves replies to `out`, up to the first whose load has neither landed nor run out of time.
@@ -177,22 +179,11 @@ impl Waits {
             resolved = true;
             inner.bytes -= place.bytes() + place.after.footprint();
             inner.shared -= place.after.shared();
-            let ends_get = match &place.load {
-                None => true,
-                Some(load) => {
-                    let hash = load.flight.key().hash;
-                    if inner
-                        .keys
-                        .get_mut(&hash)
-                        .is_some_and(|(waiting, _)| std::mem::replace(waiting, *waiting - 1) == 1)
-                    {
-                        inner.keys.remove(&hash);
-                    }
-                    self.get_failed |= load.answer(cache, out, now);
-                    matches!(load.style, Style::Value { last: true, .. })
-                }
-            };
-            if ends_get {
+            if let Some(load) = &place.load {
+                inner.stop_waiting_for(load.flight.key());
+                self.get_failed |= load.answer(cache, out, now);
+            }
+            if place.ends_get {
                 reply::end_of_get(out, std::mem::take(&mut self.get_failed));
             }
             out.append(place.after);
@@ -203,6 +194,21 @@ impl Waits {
 }
 
 impl Inner {
+    fn push(&mut self, load: Option<Load>, ends_get: bool) {
+        let place = Place { load, ends_get, after: Output::default() };
+        self.bytes += place.bytes();
+        self.places.push_back(place);
+    }
+
+    fn stop_waiting_for(&mut self, key: Key<'_>) {
+        if let Entry::Occupied(mut waiting) = self.keys.entry(key.hash) {
+            waiting.get_mut().0 -= 1;
+            if waiting.get().0 == 0 {
+                waiting.remove();
+            }
+        }
+    }
+
     fn first_is_ready(&mut self, now: Moment, waker: &mut task::Context<'_>) -> bool {
         let Some(load) = self.places.front().and_then(|place| place.load.as_ref()) else { return true };
         if load.flight.poll(waker.waker()).is_ready() || load.deadline <= now.instant {

@@ -268,3 +268,37 @@ def test_shifting_value_sizes_strands_no_memory(start_larder, cleanup):
         held = sum(len(wire.get_many(*keys[start : start + 50])) for start in range(0, len(keys), 50))
         assert held * size > MEMORY * MIB * 0.6, f"{held} values of {size} B"
     assert_within_bound(larder)
+
+
+def with_files(start_larder, folder, *flags):
+    config = f"""
+        [backend.files]
+        type = "directory"
+        path = "{folder}"
+
+        [route.files]
+        key = "f{{id:int}}"
+        backend = "files"
+        ttl = "1h"
+    """
+    return start_larder("-m", MEMORY, *flags, config=config)
+
+
+def test_a_prefetch_of_half_a_million_keys_stays_within_memory(start_larder, cleanup, tmp_path):
+    larder = with_files(start_larder, tmp_path)
+    wire = cleanup(larder.connect())
+    fill(wire, b"filler", 4000)
+    assert wire.ask(b"prefetch " + b" ".join(b"f%d" % n for n in range(500_000))) == b"OK"
+    assert larder.route_stat("files", "prefetch_dropped") > 0
+    assert_within_bound(larder)
+
+
+def test_replies_that_waited_for_a_load_leave_no_large_buffer(start_larder, cleanup, tmp_path):
+    workers = 12
+    larder = with_files(start_larder, tmp_path, "-t", workers)
+    wires = [cleanup(larder.connect()) for _ in range(workers)]
+    wires[0].set("medium", LARGE[:7000])
+    for wire in wires:
+        assert list(wire.get_many("f1", *["medium"] * 1000)) == [b"medium"]
+    fill(wires[0], b"filler", 4000)
+    assert_within_bound(larder)
