@@ -86,6 +86,8 @@ impl Contender {
         ensure!(cores.len() >= 2, "the server and the load need a core each");
         let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
         setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
+        // A server runs in a folder of its own. A bare name is left to be found on `PATH`.
+        let [larder, memcached] = [larder, memcached].map(|binary| binary.canonicalize().unwrap_or(binary));
         Ok([
             Contender { name: "Larder", binary: larder, is_larder: true, cores: cores.clone() },
             Contender { name: "memcached", binary: memcached, is_larder: false, cores },
