@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-/// How long a holder's peer may stall while others wait. It halves with each turn that is forfeited
+/// How long a holder's peer may stall while others wait. It is quartered by each forfeited turn
 /// and doubles with each that is finished, so only a crowd that stalls makes it short.
 const LONGEST_PATIENCE: Duration = Duration::from_millis(500);
 const MOST_HALVINGS: u32 = 4;
@@ -116,7 +116,7 @@ impl Turn {
 
     pub fn forfeit(self) {
         let line = &mut *self.turns.line.lock();
-        line.halvings = MOST_HALVINGS.min(line.halvings + 1);
+        line.halvings = MOST_HALVINGS.min(line.halvings + 2);
     }
 }
 

@@ -83,6 +83,9 @@ def withstand(larder, messages, tls=None, crowd_tls=None):
             with larder.connect(tls) as newcomer:
                 behave(newcomer)
             assert crowd.bytes_sent > 0
+            if crowd_tls:
+                # TLS buffers are large enough for the first burst to evict nearly everything.
+                fill(wire, b"since", 4000, total=16 * MIB)
             eventually(lambda: int(wire.stats()["bytes"]) > MEMORY * MIB / 8, what="items to be kept")
         eventually(lambda: int(wire.stats()["curr_connections"]) == 1, what="the crowd to be let go")
         # What the crowd held must be free for items again.
