@@ -8,6 +8,7 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use async_trait::async_trait;
+use futures_util::future::OptionFuture;
 use larder::cache::{Cache, OnError, OriginOptions, PrefetchRule, RouteOptions};
 use larder::net::Listener;
 use larder::origin::{Answer, Backend, Cursor, Error, Found, Request, Room, Scan};
@@ -51,9 +52,11 @@ impl Backend for Gate {
     }
 
     async fn scan(&self, _: &Scan, room: &Room, found: &mut Found<'_>) -> Result<Option<Cursor>, Error> {
-        let value = self.hold(PAGE.as_bytes()).await?.unwrap();
+        let value = self.hold(PAGE.as_bytes()).await?;
         for key in ["k:1", "k:2", "k:3", "k:4"] {
-            found(key.as_bytes(), Some(room.copy(value.as_bytes()).await?));
+            // With no value, the listing has only keys.
+            let value = OptionFuture::from(value.map(|value| room.copy(value.as_bytes()))).await;
+            found(key.as_bytes(), value.transpose()?);
         }
         Ok(None)
     }
@@ -561,4 +564,16 @@ fn a_lowered_limit_lowers_max_size() {
     node.held("k:1").finds("v".repeat(9 << 20).leak());
     reader.gets("STORED|OK|EN|VALUE a 0 1|a|END|");
     assert_eq!(node.cache.totals().items, 1);
+}
+
+#[test]
+fn one_object_that_always_fails_does_not_stop_a_preload() {
+    let node = Node::start(|route| route.preload = true);
+    for _ in 0..3 {
+        node.held(PAGE).finds_nothing();
+        node.held("k:1").fails();
+    }
+    node.held("k:2").finds("v");
+    node.all_held(2).into_values().for_each(|load| load.finds("v"));
+    node.until(|route| route.items == 3 && node.cache.is_ready());
 }

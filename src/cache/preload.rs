@@ -23,6 +23,8 @@ const FEED_HEAD_START: Duration = Duration::from_secs(2);
 /// A route that is purged again and again must not be read without pause.
 const LEAST_REST: Duration = Duration::from_millis(200);
 const RETRY_AFTER: Duration = Duration::from_secs(1);
+/// At this attempt at a page, keys that still fail are passed over, unless the breaker is open.
+const LAST_ATTEMPT: u32 = 3;
 const REPORT_EVERY: Duration = Duration::from_secs(5);
 /// Loads under way at once, for backends that list keys without their values.
 const LOADS_AT_ONCE: usize = 32;
@@ -41,7 +43,8 @@ pub async fn keep_warm(cache: Weak<Cache>, id: RouteId, state: Arc<RouteState>) 
     let mut is_restart = false;
     loop {
         let (started, mut reported) = (Instant::now(), Instant::now());
-        let mut pass = Pass { stamp: current()?.0.store.stamp(), after: None, keys: 0, bytes: 0 };
+        let mut pass =
+            Pass { stamp: current()?.0.store.stamp(), after: None, attempts: 0, keys: 0, bytes: 0 };
         let ending = loop {
             let (cache, route) = current()?;
             let step = pass.page(&cache, &route).await;
@@ -115,6 +118,8 @@ struct Pass {
     /// The store's age when it began. Nothing of the route's that is younger may be evicted for it.
     stamp: Stamp,
     after: Option<Cursor>,
+    /// At loading the keys of this page.
+    attempts: u32,
     keys: u64,
     bytes: usize,
 }
@@ -147,10 +152,11 @@ impl Pass {
             sleep(LEAST_REST).await;
             return Ok(Step::More);
         }
+        self.attempts += 1;
         let fits =
             verdict != Preloaded::Full && self.load_each(cache, route, &bare_keys, &mut stored).await?;
         self.keys += stored;
-        self.after = next;
+        (self.after, self.attempts) = (next, 0);
         Ok(match (fits, &self.after) {
             (false, _) => Step::Ended(PreloadState::Full),
             (true, None) => Step::Ended(PreloadState::Done),
@@ -206,7 +212,8 @@ impl Pass {
             Landing::Found(loaded) => {
                 (*stored, self.bytes) = (*stored + 1, self.bytes + loaded.value.as_ref().len())
             }
-            // One object that is too large must not stop the rest. An outage repeats the page.
+            // One object that is too large, or too slow, must not stop the rest. An outage repeats the page.
+            Landing::Failed if self.attempts >= LAST_ATTEMPT && !route.loader.breaker_is_open() => {}
             Landing::Failed => {
                 let error = route.tally().errors.peek(flight.key().bytes).map(|(_, error)| error.clone());
                 if error.as_ref().is_none_or(|error| error.fault == Fault::Outage) {
