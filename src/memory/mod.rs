@@ -35,6 +35,8 @@ const RESIDENT_SLACK: usize = 2 * MIB;
 
 pub struct Memory {
     limit: AtomicUsize,
+    /// Whether items make way for traffic. If not, traffic comes on top of the limit.
+    evicts: bool,
     /// Segments, stored large values, the index and the ghosts; and TLS sessions, which stay too.
     pub items: Arc<Account>,
     /// Values on their way in from an origin.
@@ -75,8 +77,13 @@ impl Pools {
 
 impl Memory {
     pub fn new(limit: usize) -> Arc<Memory> {
+        Memory::with_eviction(limit, true)
+    }
+
+    pub fn with_eviction(limit: usize, evicts: bool) -> Arc<Memory> {
         let memory = Memory {
             limit: AtomicUsize::new(0),
+            evicts,
             items: Arc::default(),
             loads: Arc::default(),
             clients: Arc::default(),
@@ -96,9 +103,9 @@ impl Memory {
 
     pub fn set_limit(&self, limit: usize) {
         self.limit.store(limit, Relaxed);
-        self.loads.set_share(limit / 4);
         // Buffers come from `malloc`, which wastes some: their share grows slower than the limit.
-        let clients = (limit / 4).min(8 * MIB + limit / 16).max(4 * MIB);
+        let clients = (limit / 4).min(8 * MIB + limit / if self.evicts { 16 } else { 32 }).max(4 * MIB);
+        self.loads.set_share(if self.evicts { limit / 4 } else { clients.min(limit / 4) });
         self.clients.set_share(clients);
         self.orphans.set_share(clients);
         self.turns.set_share(clients / 2);

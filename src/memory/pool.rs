@@ -6,9 +6,9 @@
 //! # Safety
 //! This file, `heap.rs` and `prefetch.rs` hold all of the crate's `unsafe`. Here the rule is: each
 //! byte of a mapping is in exactly one of `warm`, `cold` or a live [`Extent`]. Extents are made
-//! only from ranges just removed from the free sets, cannot be cloned, and are consumed when they
-//! return. So an extent's slice is never aliased, and only unlent bytes are released. Each extent
-//! keeps its mapping alive, and anonymous memory is always initialised.
+//! only from ranges just removed from the free sets or from another extent, cannot be cloned, and
+//! are consumed when they return. So an extent's slice is never aliased, and only unlent bytes are
+//! released. Each extent keeps its mapping alive, and anonymous memory is always initialised.
 #![allow(unsafe_code)]
 
 use std::ops::{Deref, DerefMut, Range};
@@ -51,6 +51,14 @@ impl DerefMut for Extent {
 }
 
 impl Extent {
+    /// Splits off its first `len` bytes, or all of it if it is shorter.
+    pub fn take_front(&mut self, len: usize) -> Extent {
+        let place = self.place.start..self.place.start + len.min(self.place.len());
+        let front = Extent { bytes: self.bytes, place, mapping: self.mapping.clone() };
+        (self.bytes, self.place.start) = (self.bytes.wrapping_add(front.place.len()), front.place.end);
+        front
+    }
+
     /// Grows over `next` if that follows directly; otherwise hands it back.
     pub fn join(&mut self, next: Extent) -> Option<Extent> {
         if !Arc::ptr_eq(&self.mapping, &next.mapping) || self.place.end != next.place.start {

@@ -17,6 +17,8 @@ pub const INLINE_LIMIT: usize = 8 << 10;
 
 /// What `malloc` holds for each [`Pages`]: itself, its `Arc` and its list of extents.
 const BOOKKEEPING: usize = 256;
+/// How much of a value that is being absorbed is held twice.
+const ABSORB_STEP: usize = 256 * PAGE;
 
 /// The whole pages of a large value.
 pub struct Pages {
@@ -218,8 +220,7 @@ impl ValueWriter {
             Some(Ok(pages)) => ValueWriter { pages, tail },
             Some(Err(shared)) => {
                 let mut writer = fresh();
-                writer.push_value(ValueRef { pages: Some(&shared), tail: &tail });
-                shared.disown();
+                writer.absorb(Value { pages: Some(shared), tail });
                 writer
             }
         }
@@ -244,6 +245,30 @@ impl ValueWriter {
 
     pub fn push_value(&mut self, value: ValueRef<'_>) {
         value.chunks().for_each(|chunk| self.push(chunk));
+    }
+
+    /// Appends a value that has left the store. Unless a reader shares its pages, they are given
+    /// back as they are copied, so that a large one is never held twice.
+    pub fn absorb(&mut self, value: Value) {
+        match value.pages.map(Arc::try_unwrap) {
+            None => {}
+            Some(Ok(mut pages)) => {
+                let charge = pages.charge.get_mut();
+                for mut extent in pages.extents.drain(..) {
+                    while !extent.is_empty() {
+                        let piece = extent.take_front(ABSORB_STEP);
+                        charge.set(charge.bytes() - piece.len());
+                        self.push(&piece);
+                        pages.memory.pools.lock().pages.give_back(piece);
+                    }
+                }
+            }
+            Some(Err(shared)) => {
+                shared.chunks().for_each(|chunk| self.push(chunk));
+                shared.disown();
+            }
+        }
+        self.push(&value.tail);
     }
 
     pub fn finish(mut self) -> Value {

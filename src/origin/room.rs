@@ -20,7 +20,7 @@ impl Room {
 
     /// The route's `max_size`, within a quarter of the limit, which `cache_memlimit` may have lowered.
     pub fn max_size(&self) -> usize {
-        self.max_size.min(self.memory.loads.share())
+        self.max_size.min(self.memory.limit() / 4)
     }
 
     /// Refuses a value of `len` bytes if it is over `max_size`.

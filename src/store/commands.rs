@@ -143,8 +143,7 @@ impl Shard {
             }
             let mut writer = ValueWriter::new(&memory, memory.items.charge(0));
             writer.push_value(write.value);
-            writer.push_value(old.as_ref());
-            old.disown();
+            writer.absorb(old);
             writer.finish()
         });
         Outcome::Stored { cas: attributes.cas, len }

@@ -30,7 +30,7 @@ pub struct Shared {
 
 impl Shared {
     pub fn new(options: StoreOptions) -> Shared {
-        let memory = Memory::new(options.memory);
+        let memory = Memory::with_eviction(options.memory, options.policy != Policy::Ttl);
         memory.clients.expect_values_of(options.max_item);
         memory.orphans.expect_values_of(options.max_item);
         Shared {

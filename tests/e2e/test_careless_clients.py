@@ -305,3 +305,13 @@ def test_replies_that_waited_for_a_load_leave_no_large_buffer(start_larder, clea
         assert list(wire.get_many("f1", *["medium"] * 1000)) == [b"medium"]
     fill(wires[0], b"filler", 4000)
     assert_within_bound(larder)
+
+
+def test_prepending_to_a_huge_value_does_not_hold_it_twice(start_larder, cleanup):
+    larder = start_larder("-m", MEMORY, "-I", "32m")
+    wire = cleanup(larder.connect())
+    fill(wire, b"filler", 4000)
+    assert wire.set("huge", LARGE * 30) == b"STORED"
+    assert wire.ask("prepend huge 0 0 5\r\nfirst") == b"STORED"
+    assert wire.get("huge") == b"first" + LARGE * 30
+    assert_within_bound(larder)

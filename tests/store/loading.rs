@@ -1,6 +1,8 @@
 //! Loads and preloads against the passing of time, placeholders and a full store.
 
+use futures_util::FutureExt;
 use larder::memory::Value;
+use larder::origin::Room;
 use larder::store::{Fetched, Flight, Preloaded};
 
 use super::*;
@@ -91,4 +93,15 @@ fn a_preload_whose_rows_have_grown_stays_within_memory() {
     assert_eq!(pass(4000), Some(Preloaded::Full));
     assert!(store.memory().used() <= 4 * MIB + (128 << 10));
     assert!(surviving(&store, "k:", 4000) < 1100, "rows that are known to be old must go");
+}
+
+#[test]
+fn loads_stay_near_the_limit_when_nothing_can_be_evicted_for_them() {
+    const LIMIT: usize = 1024 * MIB;
+    let store = routed(StoreOptions { memory: LIMIT, policy: Policy::Ttl, ..StoreOptions::default() });
+    let _full = store.memory().items.charge(LIMIT);
+    let room = Room::new(store.memory().clone(), LIMIT / 4, || ());
+    let admitted: Vec<_> = (0..64).map_while(|_| room.reserve(8 * MIB).now_or_never()).collect();
+    assert!(admitted.len() > 1 && store.memory().used() < LIMIT + LIMIT / 20);
+    assert_eq!(room.max_size(), LIMIT / 4);
 }
