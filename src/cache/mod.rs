@@ -12,8 +12,10 @@ mod maintain;
 mod options;
 mod prefetch;
 mod preload;
+mod reload;
 mod report;
 mod route;
+mod scan;
 
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -27,9 +29,9 @@ use tokio::task::AbortHandle;
 
 pub use self::hot_keys::HotKeys;
 pub use self::options::*;
-pub use self::preload::OriginKeys;
 pub use self::report::*;
 pub use self::route::Route;
+pub use self::scan::OriginKeys;
 use crate::clock::{Time, Ttl};
 use crate::command::{Command, MAX_KEY, Outcome, Read};
 use crate::memory::{Memory, Value};

@@ -5,7 +5,6 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
-use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
 use tracing::{debug, info, warn};
 
@@ -13,8 +12,8 @@ use super::route::RouteState;
 use super::{Cache, PreloadState, Route};
 use crate::clock::Time;
 use crate::memory::Value;
-use crate::origin::{Cursor, Error, Fault, Found, Scan};
-use crate::store::{Errands, Flight, Landing, Preloaded, Purpose, RouteId, Scope, Stamp};
+use crate::origin::{Cursor, Error, Fault, Scan};
+use crate::store::{Errands, Flight, Landing, Preloaded, Purpose, RouteId, Stamp};
 
 /// A pass starts this far into `ttl` after the last one did, before the first of its keys expire.
 const REPEAT_AT: f64 = 0.6;
@@ -101,16 +100,6 @@ impl Route {
             _ => debug!("route {name}: preloaded {keys} keys again in {took:.2?}"),
         }
         self.options.ttl.mul_f64(REPEAT_AT)
-    }
-
-    /// One page of the origin's keys, within the backend's limits.
-    async fn scan(&self, scan: &Scan, found: &mut Found<'_>) -> Result<Option<Cursor>, Error> {
-        let origin = &self.options.origin;
-        let _slot = self.loader.background_slot().await;
-        let page = timeout(origin.timeout, self.options.backend.scan(scan, &self.room, found)).await;
-        page.unwrap_or_else(|_| {
-            Err(Error::outage(format!("backend {} did not list its keys in time", origin.name)))
-        })
     }
 }
 
@@ -223,43 +212,5 @@ impl Pass {
             Landing::Absent => {}
         }
         Ok(())
-    }
-}
-
-/// Pages of keys, or the error that ended a listing.
-pub type OriginKeys = mpsc::Receiver<Result<Vec<Box<[u8]>>, Error>>;
-
-impl Cache {
-    /// Lists the keys under `prefix` that the origins could load. Dropping the receiver stops it.
-    pub fn origin_keys(&self, prefix: &[u8]) -> OriginKeys {
-        let (pages, receiver) = mpsc::channel(1);
-        let (cache, mut scan) = (self.shared(), Scan { key_prefix: prefix.into(), ..Scan::default() });
-        self.runtime.spawn(async move {
-            let scope = Scope::Prefix(scan.key_prefix.as_slice().into());
-            for route in cache.routes().iter().filter(|route| scope.may_touch(&route.rules)) {
-                loop {
-                    let mut keys = Vec::new();
-                    let mut found = |key: &[u8], _| {
-                        if key.starts_with(&scan.key_prefix)
-                            && cache.route_for(key).is_some_and(|owner| owner.id == route.id)
-                        {
-                            keys.push(key.into());
-                        }
-                    };
-                    let next = route.scan(&scan, &mut found).await;
-                    let named = |error: Error| Error {
-                        message: format!("route {}: {error}", route.options.name),
-                        ..error
-                    };
-                    let page = next.map(|next| scan.after = next).map(|()| keys).map_err(named);
-                    if page.is_err() | pages.send(page).await.is_err() {
-                        return;
-                    } else if scan.after.is_none() {
-                        break;
-                    }
-                }
-            }
-        });
-        receiver
     }
 }

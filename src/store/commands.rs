@@ -157,10 +157,12 @@ impl Shard {
         Outcome::TooLarge
     }
 
-    /// Drops a key's item, its load and its remembered absence. Returns whether it had an item.
-    pub(super) fn invalidate(&mut self, key: Key<'_>, now: Time) -> bool {
+    /// Drops a key's item, its load and its remembered absence.
+    pub(super) fn invalidate(&mut self, key: Key<'_>, now: Time) {
         self.fills.cancel(key, &self.routes);
-        self.find(key, now).map(|at| self.remove(key.hash, at)).is_ok()
+        if let Ok(at) = self.find(key, now) {
+            self.remove(key.hash, at);
+        }
     }
 
     pub(super) fn delete(&mut self, key: Key<'_>, delete: &Delete, now: Time) -> Outcome<'static> {

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use foldhash::{HashMap, HashSet};
+use foldhash::HashMap;
 use lru::LruCache;
 
 use super::Key;
@@ -20,9 +20,10 @@ use super::record::{Attributes, MAX_ETAG, Mark, Routing, Source};
 use super::routes::{Prefetches, RouteId, RouteTable};
 use super::shard::Shard;
 use super::shared::Space;
+use super::ticket::PageWatch;
 use crate::clock::Time;
 use crate::command::Cas;
-use crate::memory::{Charge, Memory, Value, ValueRef};
+use crate::memory::{Charge, Memory, Value};
 
 /// Remembered absences, recent prefetches and failed refreshes: one of each for this many bytes of `-m`.
 const MEMORY_PER_NOTE: usize = 8 << 10;
@@ -33,9 +34,6 @@ const NOTE_BYTES: usize = 128;
 const REFIRE_AFTER: Duration = Duration::from_secs(5);
 /// After a failed refresh, the key's hits start no more for this long.
 const REFRESH_RETRY_AFTER: Duration = Duration::from_millis(500);
-/// Changed keys and purged prefixes that a ticket tracks in one shard. Past that, the page is read again.
-const MAX_CHANGED: usize = 16 << 10;
-const MAX_PURGED: usize = 128;
 
 /// What an origin said of a key.
 pub enum Fetched {
@@ -43,45 +41,6 @@ pub enum Fetched {
     Unchanged,
     Absent,
     Failed,
-}
-
-/// One ticket for a page of keys that are not known yet.
-pub(super) struct PageWatch {
-    pub id: u64,
-    pub route: RouteId,
-    /// `None` once there are too many, or the whole route has been banned.
-    pub changed: Option<Changes>,
-}
-
-/// What has happened to a route's keys since a ticket was taken.
-#[derive(Default)]
-pub(super) struct Changes {
-    hashes: HashSet<u64>,
-    purged: Vec<Box<[u8]>>,
-}
-
-impl PageWatch {
-    pub fn note_change(&mut self, key: Key<'_>) {
-        self.changed.take_if(|changes| changes.hashes.insert(key.hash) && changes.hashes.len() > MAX_CHANGED);
-    }
-
-    pub fn note_ban(&mut self, scope: &Scope, routes: &RouteTable) {
-        match (routes.get(self.route), scope, &mut self.changed) {
-            (Some(rules), ..) if !scope.may_touch(rules) => {}
-            (Some(rules), Scope::Prefix(prefix), Some(Changes { purged, .. }))
-                if prefix.len() > rules.key.prefix().len() && purged.len() < MAX_PURGED =>
-            {
-                purged.push(prefix.clone());
-            }
-            _ => self.changed = None,
-        }
-    }
-}
-
-impl Changes {
-    fn cover(&self, key: Key<'_>) -> bool {
-        self.hashes.contains(&key.hash) || self.purged.iter().any(|prefix| key.bytes.starts_with(prefix))
-    }
 }
 
 pub struct Fills {
@@ -384,61 +343,7 @@ impl Shard {
         Some(Landing::Found(Loaded { value, flags, cas, fresh_until: routing.fresh_until, _tail }))
     }
 
-    fn source_at(&self, at: Location) -> Option<Source> {
+    pub(super) fn source_at(&self, at: Location) -> Option<Source> {
         self.log.record(at).routing().map(|routing| routing.source)
     }
-
-    /// Stores one key of a page that was read under the ticket `watch`.
-    pub(super) fn preload(&mut self, watch: u64, row: &PageRow<'_>, now: Time) -> Preloaded {
-        let key = row.key;
-        let watch = self.fills.watches.iter().find(|other| other.id == watch);
-        let Some(PageWatch { route, changed: Some(changed), .. }) = watch else { return Preloaded::Void };
-        let Some(rules) = self.routes.resolve(key.bytes).filter(|rules| rules.id == *route) else {
-            return Preloaded::Skipped;
-        };
-        if changed.cover(key) || self.fills.is_loading(key) {
-            return Preloaded::Skipped;
-        }
-        let routing = rules.spread_routing(key.hash, row.since);
-        let (flags, expires) = (rules.flags, rules.latest_expiry(&routing));
-        let mut attributes = Attributes { flags, expires, routing: Some(routing), ..Attributes::default() };
-        let old = self.find(key, now).ok();
-        match old {
-            Some(at) if self.source_at(at) == Some(Source::Client) => return Preloaded::Skipped,
-            Some(at) if !row.may_grow && row.value.len() > self.log.value(self.log.record(at)).len() => {
-                // With no room for the new value, the old one is known to be wrong.
-                self.remove(key.hash, at);
-                return Preloaded::Full;
-            }
-            Some(at) => {
-                let record = self.log.record(at);
-                attributes.fetched = record.fetched();
-                attributes.cas = self.next_cas(record.cas() != Cas::NONE, Cas::NONE);
-            }
-            None if !row.may_grow => return Preloaded::Full,
-            None => attributes.cas = self.next_cas(false, Cas::NONE),
-        }
-        self.fills.forget_absence(key);
-        self.counters.total_items += 1;
-        self.put(key, old, row.value, &attributes, now);
-        Preloaded::Stored
-    }
-}
-
-pub(super) struct PageRow<'a> {
-    pub key: Key<'a>,
-    pub value: ValueRef<'a>,
-    pub since: Time,
-    pub may_grow: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Preloaded {
-    Stored,
-    /// Something newer is there, or on its way.
-    Skipped,
-    /// The ticket no longer vouches for anything: read the page again.
-    Void,
-    /// Room could be made only by evicting rows of this very pass.
-    Full,
 }

@@ -21,6 +21,7 @@ mod routes;
 mod shard;
 mod shared;
 mod sweep;
+mod ticket;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
@@ -30,7 +31,7 @@ use parking_lot::{Mutex, MutexGuard};
 pub use self::ban::Scope;
 pub use self::batch::{Batch, MAX_BATCH, Plan};
 pub use self::counters::{Counters, RouteCounters, Totals};
-pub use self::fills::{Fetched, Preloaded};
+pub use self::fills::Fetched;
 pub use self::flight::{Errands, Flight, Landing, Loaded, Purpose, Trigger};
 pub use self::inspect::{Entry, ListCursor, Pending};
 pub use self::policy::Policy;
@@ -40,9 +41,10 @@ use self::shard::Shard;
 use self::shared::Shared;
 pub use self::shared::Stamp;
 use self::sweep::Thrift;
+pub use self::ticket::{PageTicket, Preloaded};
 use crate::clock::{Time, Ttl};
 use crate::command::{Command, Outcome, Read};
-use crate::memory::{Memory, ValueRef};
+use crate::memory::Memory;
 
 /// The top bits of a hash choose the shard.
 const SHARD_BITS: u32 = 12;
@@ -206,9 +208,9 @@ impl Store {
         self.shard(key).load_ahead(key, purpose, now, errands)
     }
 
-    /// Drops a key because its origin changed. Returns whether it was cached.
-    pub fn invalidate(&self, key: Key<'_>, now: Time) -> bool {
-        self.shard(key).invalidate(key, now)
+    /// Drops a key because its origin changed.
+    pub fn invalidate(&self, key: Key<'_>, now: Time) {
+        self.shard(key).invalidate(key, now);
     }
 
     /// Drops everything in `scope`, in a time that does not depend on how much that is.
@@ -282,48 +284,5 @@ impl Store {
         }
         self.make_room(0, now);
         busy
-    }
-
-    /// Takes a ticket for a page of a route's keys, before the page is read.
-    pub fn page_ticket(&self, route: RouteId, now: Time) -> PageTicket<'_> {
-        self.flush_if_due(now);
-        let id = self.tickets.fetch_add(1, Relaxed);
-        for shard in &self.shards {
-            shard.lock().fills.watches.push(fills::PageWatch {
-                id,
-                route,
-                changed: Some(Default::default()),
-            });
-        }
-        PageTicket { store: self, id, since: now }
-    }
-}
-
-/// The right to store a page of keys, except those that change meanwhile.
-pub struct PageTicket<'a> {
-    store: &'a Store,
-    id: u64,
-    since: Time,
-}
-
-impl PageTicket<'_> {
-    /// Stores one key, as of when the ticket was taken. A key that is new, or has grown,
-    /// is stored only if the cache `may_grow`.
-    pub fn store(&self, key: Key<'_>, value: ValueRef<'_>, may_grow: bool, now: Time) -> Preloaded {
-        self.store.flush_if_due(now);
-        self.store.shard(key).preload(
-            self.id,
-            &fills::PageRow { key, value, since: self.since, may_grow },
-            now,
-        )
-    }
-}
-
-impl Drop for PageTicket<'_> {
-    fn drop(&mut self) {
-        self.store
-            .shards
-            .iter()
-            .for_each(|shard| shard.lock().fills.watches.retain(|watch| watch.id != self.id));
     }
 }
