@@ -11,7 +11,7 @@ const ORIGIN_FAILED: &[u8] = b"SERVER_ERROR the origin failed or was too slow\r\
 
 #[inline(always)]
 pub fn outcome(out: &mut Output, style: &Style<'_>, key: &[u8], outcome: Outcome<'_>, now: Time) {
-    let Style::Value { cas, last } = *style else { return whole_reply(out, style, key, outcome, now) };
+    let Style::Value { cas, last } = *style else { return whole_reply(out, style, key, &outcome, now) };
     if let Outcome::Found(item) = outcome {
         out.push(b"VALUE ").push(key).push(b" ").number(item.flags).push(b" ").number(item.value.len());
         if cas {
@@ -25,10 +25,10 @@ pub fn outcome(out: &mut Output, style: &Style<'_>, key: &[u8], outcome: Outcome
 }
 
 /// The reply to any command but a text `get`, whose reply has a part for each key.
-fn whole_reply(out: &mut Output, style: &Style<'_>, key: &[u8], outcome: Outcome<'_>, now: Time) {
+fn whole_reply(out: &mut Output, style: &Style<'_>, key: &[u8], outcome: &Outcome<'_>, now: Time) {
     match *style {
         Style::Text { noreply: true } => {}
-        Style::Binary { opcode, opaque } => Packet { opcode, opaque }.outcome(out, key, outcome),
+        Style::Binary { opcode, opaque } => Packet { opcode, opaque }.outcome(out, key, *outcome),
         _ => {
             let line: &[u8] = match (outcome, style) {
                 (Outcome::NotNumeric, _) => {
@@ -37,7 +37,9 @@ fn whole_reply(out: &mut Output, style: &Style<'_>, key: &[u8], outcome: Outcome
                 (Outcome::TooLarge, _) => b"SERVER_ERROR object too large for cache\r\n",
                 (Outcome::OutOfMemory, _) => b"SERVER_ERROR out of memory storing object\r\n",
                 (Outcome::OriginFailed, _) => ORIGIN_FAILED,
-                (_, Style::Meta { meta, flags }) => return meta::write(out, *meta, flags, key, outcome, now),
+                (_, Style::Meta { meta, flags }) => {
+                    return meta::write(out, *meta, flags, key, *outcome, now);
+                }
                 (Outcome::Stored { .. }, _) => b"STORED\r\n",
                 (Outcome::Found(_), _) => b"TOUCHED\r\n",
                 (Outcome::Deleted, _) => b"DELETED\r\n",
@@ -45,7 +47,7 @@ fn whole_reply(out: &mut Output, style: &Style<'_>, key: &[u8], outcome: Outcome
                 (Outcome::NotStored, _) => b"NOT_STORED\r\n",
                 (Outcome::Exists, _) => b"EXISTS\r\n",
                 (Outcome::Counted { value, .. }, _) => {
-                    out.number(value);
+                    out.number(*value);
                     b"\r\n"
                 }
             };

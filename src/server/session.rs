@@ -13,7 +13,7 @@ use super::listing::Listing;
 use super::waits::Waits;
 use super::{Context, Protocols};
 use crate::clock::Time;
-use crate::command::{Command, Outcome};
+use crate::command::Command;
 use crate::memory::ValueRef;
 use crate::protocol::{Control, Dialect, Output, Parsed, Parser, Request, Style, reply};
 use crate::security::Auth;
@@ -259,10 +259,19 @@ impl Session {
         }
         let deferred = self.waits.defer_end(style);
         let shown = deferred.as_ref().unwrap_or(style);
-        let flight = self.waits.reply(out, |out| {
-            let reply = |outcome: Outcome<'_>| reply::outcome(out, shown, key.bytes, outcome, now.time);
-            batch.execute(key, command, &mut self.errands, reply)
-        });
+        let flight = self.waits.reply(
+            out,
+            #[inline(always)]
+            |out| {
+                batch.execute(
+                    key,
+                    command,
+                    &mut self.errands,
+                    #[inline(always)]
+                    |outcome| reply::outcome(out, shown, key.bytes, outcome, now.time),
+                )
+            },
+        );
         if let Command::Read(read) = command {
             self.reads_until_sample = self
                 .reads_until_sample
