@@ -205,7 +205,8 @@ fn a_load_never_overwrites_a_write() {
 
 #[test]
 fn after_an_invalidation_a_load_neither_stores_nor_is_joined() {
-    let invalidations: [&dyn Fn(&Node); 12] = [
+    let invalidations: [&dyn Fn(&Node); 13] = [
+        &|node| node.ask("touch k:1 -1|", "NOT_FOUND|"),
         &|node| node.ask("delete k:1|", "NOT_FOUND|"),
         &|node| node.ask("md k:1 I|", "NF|"),
         // Clients send these after changing the origin, to update the key only if it is cached.
@@ -576,4 +577,13 @@ fn one_object_that_always_fails_does_not_stop_a_preload() {
     node.held("k:2").finds("v");
     node.all_held(2).into_values().for_each(|load| load.finds("v"));
     node.until(|route| route.items == 3 && node.cache.is_ready());
+}
+
+#[test]
+fn queued_loads_count_against_the_budget_when_nobody_waits_for_them() {
+    let node = Node::start(|route| route.origin.max_loads = 1);
+    let keys: String = (0..10_000).map(|n| format!(" k:{n}")).collect();
+    node.ask(&format!("prefetch{keys}|"), "OK|");
+    let _first = node.held("k:0");
+    assert!(node.cache.memory().used() > 10_000 * 200);
 }

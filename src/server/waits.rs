@@ -24,7 +24,7 @@ const MAX_BYTES: usize = 8 << 20;
 const TIGHT_BYTES: usize = 24 << 10;
 /// Later replies are kept in pieces of about this size, so that no buffer that they pass through grows large.
 const PIECE_BYTES: usize = 48 << 10;
-/// A place, and its flight with its entries in the shard and the queue, apart from the key.
+/// A place, apart from the key. Its flight is counted too, so that one connection cannot start too many.
 const PLACE_BYTES: usize = size_of::<Place>() + 320;
 
 #[derive(Default)]

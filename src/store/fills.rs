@@ -30,6 +30,8 @@ const MEMORY_PER_NOTE: usize = 8 << 10;
 const MIN_NOTES: usize = 4096;
 /// What one note is charged: a typical key, its node and its slot.
 const NOTE_BYTES: usize = 128;
+/// A flight, with its entries here and in the queue, apart from its key.
+const FLIGHT_BYTES: usize = size_of::<Flight>() + 128;
 /// A key's prefetch rules fire at most this often.
 const REFIRE_AFTER: Duration = Duration::from_secs(5);
 /// After a failed refresh, the key's hits start no more for this long.
@@ -166,6 +168,7 @@ impl Shard {
             claimed: false.into(),
             landing: Default::default(),
             wakers: Default::default(),
+            _charge: self.shared.memory.items.charge(FLIGHT_BYTES + key.bytes.len()),
         });
         self.fills.flights.insert(flight.key.clone(), flight.clone());
         errands.loads.push(flight.clone());

@@ -39,6 +39,8 @@ pub struct Flight {
     pub(super) claimed: AtomicBool,
     pub(super) landing: OnceLock<Landing>,
     pub(super) wakers: Mutex<Vec<Waker>>,
+    /// It stays queued after its readers have given up, so it cannot be theirs to pay for.
+    pub(super) _charge: Charge,
 }
 
 pub enum Landing {

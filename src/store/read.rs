@@ -179,6 +179,10 @@ impl Shard {
         now: Time,
         reply: impl FnOnce(Outcome<'_>),
     ) {
+        if ttl == Ttl::EXPIRED {
+            // Some clients delete this way.
+            self.fills.cancel(key, &self.routes);
+        }
         let Some(at) = self.find_fresh(key, now) else {
             self.counters.touch_misses += 1;
             return reply(Outcome::NotFound);
