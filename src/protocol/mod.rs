@@ -136,6 +136,11 @@ impl Refusal {
         Refusal { text, status: binary::Status::Invalid, close: false }
     }
 
+    /// For want of a login, or because a flag forbids the command.
+    pub const fn denied(text: &'static str) -> Refusal {
+        Refusal { status: binary::Status::AuthFailed, ..Refusal::new(text) }
+    }
+
     pub const fn and_close(self) -> Refusal {
         Refusal { close: true, ..self }
     }

@@ -5,19 +5,14 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use super::Context;
 use super::session::{Session, Stop};
 use crate::command::{Command, Mode};
-use crate::protocol::binary::Status;
 use crate::protocol::{Control, MEMCACHED_VERSION, Output, Refusal, Request, Style, reply};
 use crate::security::{Auth, Passwords};
 
 /// The largest item that a stranger may send.
 pub const MAX_LOGIN: usize = 2048;
 
-const fn denied(text: &'static str) -> Refusal {
-    Refusal { status: Status::AuthFailed, ..Refusal::new(text) }
-}
-
-const UNAUTHENTICATED: Refusal = denied("CLIENT_ERROR unauthenticated");
-const WRONG_PASSWORD: Refusal = denied("CLIENT_ERROR authentication failure");
+const UNAUTHENTICATED: Refusal = Refusal::denied("CLIENT_ERROR unauthenticated");
+const WRONG_PASSWORD: Refusal = Refusal::denied("CLIENT_ERROR authentication failure");
 
 #[derive(Default)]
 pub struct Counters {
@@ -45,7 +40,11 @@ impl Session {
             ) if write.mode == Mode::Set => {
                 let mut words = write.value.tail.splitn(2, |&byte| byte == b' ');
                 let Some((user, password)) = words.next().zip(words.next()) else {
-                    reply::refusal(out, &Style::TEXT, denied("CLIENT_ERROR bad authentication token format"));
+                    reply::refusal(
+                        out,
+                        &Style::TEXT,
+                        Refusal::denied("CLIENT_ERROR bad authentication token format"),
+                    );
                     return None;
                 };
                 if self.log_in(context, passwords, user, password) {

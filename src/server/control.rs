@@ -8,16 +8,11 @@ use base64::prelude::BASE64_STANDARD;
 use super::listing::{Format, Listing};
 use super::session::{Moment, Session, Stop};
 use super::{Context, stats};
-use crate::protocol::binary::Status;
 use crate::protocol::{Control, MEMCACHED_VERSION, Output, Refusal, Style, Words, reply};
 use crate::store::Scope;
 
 /// memcached's floor for `cache_memlimit`.
 const LEAST_MEBIBYTES: u32 = 8;
-
-const fn forbidden(text: &'static str) -> Refusal {
-    Refusal { status: Status::AuthFailed, ..Refusal::new(text) }
-}
 
 impl Session {
     pub(super) fn control(
@@ -65,7 +60,7 @@ impl Session {
     ) -> Result<(), Refusal> {
         let (cache, options) = (&context.cache, &context.options);
         let store = cache.store();
-        let allow = |enabled: bool, text| if enabled { Ok(()) } else { Err(forbidden(text)) };
+        let allow = |enabled: bool, text| if enabled { Ok(()) } else { Err(Refusal::denied(text)) };
         let ok = |out: &mut Output| reply::done(out, style, "OK", "");
         match control {
             Control::Noop | Control::Quit => {}

@@ -260,19 +260,28 @@ impl Log {
         }
     }
 
-    /// Gives a record the first `bytes` of the dead one after it, if there is one to spare them.
+    /// Makes a record's place `size` bytes long, if it and a dead record after it have that many.
+    /// What is left becomes one dead record. The caller writes the record to match, and reweighs it.
     #[inline]
-    pub fn take_slack(&mut self, at: Location, bytes: usize) -> bool {
-        let (id, end) = (at.segment(), at.offset() + self.record(at).size());
+    pub fn resize(&mut self, at: Location, size: usize) -> bool {
+        let (id, old) = (at.segment(), self.record(at).size());
+        if size == old {
+            return true;
+        }
+        let end = at.offset() + old;
         let next = (end < self.segment(id).end).then(|| self.record(Location::new(id, end)));
-        let left = next.filter(|next| next.is_dead()).and_then(|next| next.size().checked_sub(bytes));
-        let Some(left) = left.filter(|left| FILLER_SIZES.contains(left)) else { return false };
-        self.record_mut(Location::new(id, end + bytes)).write_filler(left);
+        let room = old + next.filter(|next| next.is_dead()).map_or(0, Record::size);
+        match room.checked_sub(size) {
+            Some(0) => {}
+            Some(left) if FILLER_SIZES.contains(&left) => {
+                self.record_mut(Location::new(id, at.offset() + size)).write_filler(left);
+            }
+            _ => return false,
+        }
         let segment = &mut self.segments[usize::from(id)];
-        segment.live += bytes;
+        segment.live = segment.live + size - old;
         let queue = &mut self.queues[segment.queue];
-        (queue.live, queue.weight, queue.dead) =
-            (queue.live + bytes, queue.weight + bytes, queue.dead - bytes);
+        (queue.live, queue.dead) = (queue.live + size - old, queue.dead + old - size);
         true
     }
 

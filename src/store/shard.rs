@@ -273,10 +273,12 @@ impl Shard {
         attributes: &Attributes<'_>,
         now: Time,
     ) {
+        let record = self.log.record(at);
         if self.policy() != Policy::Fifo
-            && self.log.record(at).has_fields_of(attributes)
-            && self.log.take_slack(at, more.len())
+            && record.has_fields_of(attributes)
+            && self.log.resize(at, record.size() + more.len())
         {
+            self.log.reweigh(at, 0, more.len());
             self.log.record_mut(at).extend(more, attributes, now);
             self.log.note_expiry(at, attributes.expires);
             if let Some(routing) = attributes.routing {
@@ -332,7 +334,7 @@ impl Shard {
             counters.bytes += weight as u64;
         }
         let at = match old {
-            Some(old) if self.log.record(old.at).size() == size && self.policy() != Policy::Fifo => {
+            Some(old) if self.policy() != Policy::Fifo && self.log.resize(old.at, size) => {
                 self.log.reweigh(old.at, old.weight, weight);
                 let record = self.log.record_mut(old.at);
                 record.write(&draft, record.hits(), now);
