@@ -14,7 +14,7 @@ use super::record::{FILLER_SIZES, Record};
 use super::routes::RouteId;
 use super::shared::{Shared, Stamp};
 use crate::clock::Time;
-use crate::memory::{BLOCK, Block, Pages, ValueRef, prefetch};
+use crate::memory::{BLOCK, Block, CACHE_LINE, Pages, ValueRef, prefetch};
 
 pub type SegmentId = u16;
 
@@ -101,6 +101,8 @@ pub struct Log {
     unused_slots: Vec<u32>,
     /// No segment is due before this.
     pub next_due: Time,
+    /// A moving average of record sizes, times 16.
+    usual_size: usize,
 }
 
 impl Log {
@@ -114,6 +116,7 @@ impl Log {
             pages: Vec::new(),
             unused_slots: Vec::new(),
             next_due: Time::NEVER,
+            usual_size: 0,
         }
     }
 
@@ -146,6 +149,12 @@ impl Log {
     pub fn prefetch_lines(&self, at: Location, lines: usize) {
         let first = &Record::peel_ref(self.record(at))[0];
         (0..lines).for_each(|line| prefetch(first, line));
+    }
+
+    /// How many cache lines nearly all records span. The processor follows very long ones itself.
+    #[inline]
+    pub fn usual_lines(&self) -> usize {
+        (self.usual_size / 16 + CACHE_LINE * 7 / 8).div_ceil(CACHE_LINE).clamp(2, 6)
     }
 
     /// For walks and appends, which come back too seldom for the processor to see the pattern.
@@ -240,6 +249,7 @@ impl Log {
         if segment.stamps.last().is_none_or(|&(_, last)| last != stamp) {
             segment.stamps.push((segment.end as u16, stamp));
         }
+        self.usual_size = self.usual_size - self.usual_size / 16 + size;
         segment.end += size;
         segment.live += size;
         let queue = &mut self.queues[segment.queue];

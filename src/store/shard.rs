@@ -21,9 +21,6 @@ use crate::clock::Time;
 use crate::command::{Cas, Item, Recache};
 use crate::memory::{INLINE_LIMIT, PAGE, Pages, Value, ValueRef, ValueWriter, prefetch};
 
-/// Covers a record with a 20-byte key and a 100-byte value. The processor follows longer ones.
-const PREFETCH_LINES: usize = 3;
-
 /// Why a lookup found nothing.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Miss {
@@ -109,7 +106,7 @@ impl Shard {
     pub(super) fn prefetch_record(&self, hash: u64, depth: usize, writes: bool) -> bool {
         match self.index.lead(hash, depth) {
             Lead::Record(at) => {
-                self.log.prefetch_lines(at, PREFETCH_LINES);
+                self.log.prefetch_lines(at, self.log.usual_lines());
                 if writes {
                     prefetch(&self.log.segment(at.segment()).live, 0);
                 }
@@ -124,7 +121,7 @@ impl Shard {
     pub(super) fn prefetch_record_end(&self, hash: u64) {
         if let Lead::Record(at) = self.index.lead(hash, 0) {
             let bytes = self.log.record(at).bytes();
-            (0..PREFETCH_LINES).for_each(|line| prefetch(&bytes[bytes.len() - 1], line));
+            (0..3).for_each(|line| prefetch(&bytes[bytes.len() - 1], line));
         }
     }
 
