@@ -156,7 +156,8 @@ def freshness(database: Database, server: str) -> None:
         with database.connect() as connection, connection.cursor() as cursor:
             for _ in range(COMMITS):
                 user, value = rng.randrange(2000), rng.randbytes(30).hex() + str(time.time_ns())
-                assert all(read([user]) for read in nodes)
+                # Twice, or cache-aside's unacknowledged `set` could land after the delete, and stay.
+                assert all(read([user]) for read in nodes * 2)
                 cursor.execute("UPDATE users SET password = %s WHERE id = %s", [value, user])
                 committed = time.perf_counter()
                 invalidate(f"user:{user}")

@@ -168,6 +168,7 @@ impl<'a> Runner<'a> {
         let cpu_seconds = (self.server.cpu_time()? - cpu_before).as_secs_f64();
         // Misses are cheaper than hits, so a server that lost keys would look faster.
         ensure!(tally.missed.is_empty(), "{} of {} keys were missing", tally.missed.len(), tally.keys);
+        ensure!(tally.refused * 100 <= tally.keys, "{} of {} writes were refused", tally.refused, tally.keys);
         Ok(Turn { keys: tally.keys as f64, seconds, cpu_seconds })
     }
 
