@@ -3,21 +3,12 @@
 //! It has no batch to overlap its two cache misses with, and they are most of what the store
 //! costs it. So it starts each load and then lets the thread's other connections run.
 
-use std::cell::Cell;
-
 use arrayvec::ArrayVec;
 
 use crate::store::Store;
 
 /// A read, or a small write. Every connection has this much.
 const LONGEST: usize = 192;
-
-/// With more than this many held at once, their state leaves the processor's cache between steps.
-const MOST_HELD: usize = 96;
-
-thread_local! {
-    static HELD: Cell<usize> = const { Cell::new(0) };
-}
 
 #[derive(Default)]
 pub struct Lookahead {
@@ -38,10 +29,9 @@ impl Lookahead {
     /// Keeps `input` and starts on its bucket, if it is short and `lone_key` finds one key's hash.
     #[inline]
     pub fn hold(&mut self, store: &Store, input: &[u8], lone_key: impl FnOnce() -> Option<u64>) -> bool {
-        self.hash = (input.len() <= LONGEST && HELD.get() < MOST_HELD).then(lone_key).flatten();
+        self.hash = (input.len() <= LONGEST).then(lone_key).flatten();
         let Some(hash) = self.hash else { return false };
         store.prefetch_bucket(hash);
-        HELD.set(HELD.get() + 1);
         self.request.try_extend_from_slice(input).is_ok()
     }
 
@@ -56,19 +46,7 @@ impl Lookahead {
             return Held::Nothing;
         }
         buffer[..len].copy_from_slice(&self.request);
-        self.release();
-        Held::Ready(len)
-    }
-
-    #[inline]
-    fn release(&mut self) {
-        HELD.set(HELD.get().saturating_sub((!self.request.is_empty()).into()));
         self.request.clear();
-    }
-}
-
-impl Drop for Lookahead {
-    fn drop(&mut self) {
-        self.release();
+        Held::Ready(len)
     }
 }

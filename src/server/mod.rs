@@ -35,8 +35,10 @@ use crate::clock::Time;
 use crate::net::{Accepted, Acceptor, Client, Clients, Endpoint, Listener, accept_tls};
 use crate::security::Security;
 
-/// A lone request runs its task three times, so tokio's 61 would ask for events too often.
-const TASKS_PER_POLL: u32 = 255;
+/// Connections woken at once. Many more would leave the processor's cache during a lookahead.
+const EVENTS_PER_POLL: usize = 64;
+/// A lone request runs its task three times.
+const TASKS_PER_POLL: u32 = 4 * EVENTS_PER_POLL as u32;
 const TOO_MANY: &[u8] = b"ERROR Too many open connections\r\n";
 
 /// What every connection can see.
@@ -87,8 +89,11 @@ impl Server {
         });
         let (running, mut handles, mut workers) = (watch::Sender::new(()), Vec::new(), Vec::new());
         for number in 0..context.options.threads {
-            let runtime =
-                runtime::Builder::new_current_thread().enable_all().event_interval(TASKS_PER_POLL).build()?;
+            let runtime = runtime::Builder::new_current_thread()
+                .enable_all()
+                .max_io_events_per_tick(EVENTS_PER_POLL)
+                .event_interval(TASKS_PER_POLL)
+                .build()?;
             let mut running = running.subscribe();
             handles.push(runtime.handle().clone());
             let work = move || _ = runtime.block_on(running.changed());
