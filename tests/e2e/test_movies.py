@@ -129,7 +129,9 @@ def test_the_script_runs_it_without_docker_and_leaves_nothing_behind():
             visitor = urllib.request.build_opener(urllib.request.HTTPCookieProcessor())
             with visitor.open(f"{url}/login", f"member=1&password={seed.PASSWORD}".encode()) as home:
                 assert home.read().count(b"<img ") == 30
-            servers = psutil.Process(run.pid).children(recursive=True)
+            # A subshell that the script outlived is a zombie until init reaps it, and is no server.
+            children = psutil.Process(run.pid).children(recursive=True)
+            servers = [child for child in children if child.status() != psutil.STATUS_ZOMBIE]
         finally:
             run.terminate()
         assert run.wait() == 0
