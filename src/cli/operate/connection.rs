@@ -12,14 +12,11 @@ use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWrite
 use tokio::net::{TcpStream, UnixStream};
 
 use super::servers::{Login, Place, Target};
-use crate::protocol::binary::TEXT_COMMAND;
+use crate::protocol::binary::{HEADER, REQUEST, RESPONSE, TEXT_COMMAND};
 
 /// Bounds a line or packet of a reply, should something other than Larder be listening.
 const LONGEST_REPLY: usize = 16 << 20;
 const NOT_LARDER: &str = "its reply is not one of Larder's";
-const HEADER: usize = 24;
-const REQUEST: u8 = 0x80;
-const RESPONSE: u8 = 0x81;
 const GET: u8 = 0x00;
 const NOOP: u8 = 0x0a;
 const SASL_AUTH: u8 = 0x21;
