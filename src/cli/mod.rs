@@ -14,7 +14,7 @@ use std::sync::LazyLock;
 use anyhow::{Result, bail};
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
-use crate::config;
+use crate::document;
 use serve::Flags;
 
 const EXAMPLES: &str = "\
@@ -105,7 +105,7 @@ fn refuse_misplaced(stray: &[String]) -> Result<()> {
     let cli = Cli::command();
     let commands: Vec<_> = cli.get_subcommands().map(clap::Command::get_name).collect();
     for word in stray {
-        if let Some(command) = config::nearest(word, &commands) {
+        if let Some(command) = document::nearest(word, &commands) {
             bail!("did you mean `larder {command}`? A command comes before its flags");
         } else if word.ends_with(".toml") {
             bail!("name a configuration file with --config {word}");

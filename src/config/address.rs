@@ -7,7 +7,7 @@ use std::{fmt, io};
 
 use itertools::Itertools;
 
-use super::values::{Result, one_of};
+use crate::document::values::{Result, one_of};
 use crate::server::Protocols;
 
 /// `host`, `host:port`, `::1` or `[::1]:port`. A port alone, `9150` or `:9150`, is on loopback.

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use url::Url;
 
 use super::Settings;
-use super::table::{Result, Table};
-use super::values::{self, not_empty, one_of, unless_empty};
 use crate::cache::OriginOptions;
+use crate::document::values::{self, not_empty, one_of, unless_empty};
+use crate::document::{Result, Table};
 use crate::origin::mysql::Database;
 use crate::origin::s3::{Bucket, S3Options};
 

@@ -7,9 +7,6 @@ mod backend;
 mod prefetch;
 mod route;
 pub mod settings;
-mod table;
-pub mod values;
-mod variables;
 
 use std::fs;
 use std::path::{self, Path};
@@ -17,12 +14,10 @@ use std::path::{self, Path};
 use anyhow::{Context, Result, anyhow};
 
 use crate::cache::RouteOptions;
+use crate::document::{self, Entry, Problem, Table, Variables};
 pub use backend::{Backend, Connection};
 pub use route::{Route, Source};
 pub use settings::Settings;
-pub use table::nearest;
-use table::{Entry, Problem, Table};
-pub use variables::Variables;
 
 #[derive(Default)]
 pub struct Config {
@@ -48,7 +43,7 @@ impl Config {
         };
         let folder = path::absolute(file)?.with_file_name("");
         let mut doubts = Vec::new();
-        let config = table::parse(text).and_then(|document| {
+        let config = document::parse(text).and_then(|document| {
             Config::from_table(&Entry::root(&document, variables).table()?, &folder, overrides, &mut doubts)
         });
         let config = config.map_err(|problem| anyhow!(locate(problem)))?;
@@ -60,7 +55,7 @@ impl Config {
         folder: &Path,
         overrides: &Settings,
         doubts: &mut Vec<Problem>,
-    ) -> table::Result<Config> {
+    ) -> document::Result<Config> {
         top.allow_only(&[&Settings::KEYS[..], &["backend", "route"]].concat())?;
         if top.entries().next().is_none() {
             doubts.push(Problem { at: 0, message: "the file sets nothing, so there are no routes".into() });
@@ -70,7 +65,7 @@ impl Config {
 
         let backends = sections(top, "backend")?;
         let backends = backends.iter().map(|(name, table)| Backend::read(name, table, folder, &in_force));
-        let backends = backends.collect::<table::Result<Vec<_>>>()?;
+        let backends = backends.collect::<document::Result<Vec<_>>>()?;
 
         let tables = sections(top, "route")?;
         let mut routes = Vec::new();
@@ -99,7 +94,7 @@ impl Config {
 }
 
 /// Each `[kind.name]`. Names end up in stats lines, metric labels and URLs, so they are kept plain.
-fn sections<'a>(top: &Table<'a>, kind: &str) -> table::Result<Vec<(&'a str, Table<'a>)>> {
+fn sections<'a>(top: &Table<'a>, kind: &str) -> document::Result<Vec<(&'a str, Table<'a>)>> {
     let Some(all) = top.get(kind) else { return Ok(Vec::new()) };
     let section = |(name, entry): (&'a str, Entry<'a>)| {
         let table = entry.table()?;

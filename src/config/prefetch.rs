@@ -3,9 +3,9 @@
 use itertools::Itertools;
 use serde_json_path::JsonPath;
 
-use super::table::{Entry, Result, Table};
-use super::values;
 use crate::cache::PrefetchRule;
+use crate::document::values;
+use crate::document::{Entry, Result, Table};
 use crate::template::Template;
 
 /// The name under which `each` offers what it finds.

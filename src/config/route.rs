@@ -6,11 +6,11 @@ use std::sync::Arc;
 use itertools::Itertools;
 
 use super::backend::{Backend, Connection};
-use super::table::{Problem, Result, Table, suggest};
-use super::values::{self, not_empty, one_of, show_size};
 use super::{Settings, prefetch};
 use crate::cache::{OnError, RouteOptions};
 use crate::command::MAX_KEY;
+use crate::document::values::{self, not_empty, one_of, show_size};
+use crate::document::{Problem, Result, Table, suggest};
 use crate::origin::directory::DirectoryBackend;
 use crate::origin::mysql::{self, Rows, Select};
 use crate::origin::s3::S3Backend;

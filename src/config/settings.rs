@@ -6,9 +6,9 @@ use anyhow::anyhow;
 use itertools::Itertools;
 
 use super::address::{Address, Endpoint, Listen};
-use super::table::{self, Table};
-use super::values::{self, Result};
-use super::variables::Variables;
+use crate::document::Variables;
+use crate::document::values::{self, Result};
+use crate::document::{self, Table};
 use crate::store::Policy;
 
 const DEFAULT_MEMORY: usize = 64 << 20;
@@ -63,7 +63,7 @@ impl Settings {
         Ok(settings)
     }
 
-    pub(super) fn from_table(top: &Table, folder: &Path) -> table::Result<Settings> {
+    pub(super) fn from_table(top: &Table, folder: &Path) -> document::Result<Settings> {
         let mut settings = Settings::default();
         for (key, entry) in top.entries().filter(|(key, _)| Settings::KEYS.contains(key)) {
             let items = if matches!(key, "listen" | "gateway_cors") { entry.items() } else { vec![entry] };

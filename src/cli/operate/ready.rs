@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use super::connection::{Connection, Locked};
 use super::{Fleet, Target};
-use crate::config::values;
+use crate::document::values;
 
 const POLL: Duration = Duration::from_millis(100);
 

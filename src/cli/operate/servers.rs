@@ -14,7 +14,7 @@ use tokio_rustls::rustls::pki_types::ServerName;
 
 use crate::cli::variable;
 use crate::config::address::{Address, Endpoint};
-use crate::config::values;
+use crate::document::values;
 use crate::security;
 
 const DEFAULT_PORT: u16 = 11211;

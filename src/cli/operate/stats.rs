@@ -14,7 +14,7 @@ use serde::Serialize;
 use super::connection::Connection;
 use super::outcomes::{Figures, Outcome, table};
 use super::{Fleet, Target};
-use crate::config::values;
+use crate::document::values;
 
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 
-use crate::config::values::{self, not_empty, one_of};
+use crate::document::values::{self, not_empty, one_of};
 use crate::security::{ClientCertificates, TlsOptions};
 
 const INERT: &str = "\

@@ -9,7 +9,8 @@ use clap::{ArgAction, Args};
 use itertools::Itertools;
 
 use crate::config::address::{self, Address};
-use crate::config::{settings, values};
+use crate::config::settings;
+use crate::document::values;
 use crate::server::Protocols;
 use crate::store::Policy;
 

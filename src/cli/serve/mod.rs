@@ -19,7 +19,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tracing::{error, info};
 
 use super::variable;
-use crate::config::values::show_size;
+use crate::document::values::show_size;
 use crate::net::Listener;
 use crate::security::Security;
 pub use flags::Flags;
@@ -42,6 +42,7 @@ pub fn run(flags: &Flags) -> Result<()> {
         return Ok(io::stdout().write_all(include_bytes!("../../../LICENSE"))?);
     }
     process::start_logging(flags.verbose);
+    crate::fatal::abort_on_panic();
     let plan = Plan::new(flags, &variable)?;
     let security = plan.security.load()?;
     if !plan.inert.is_empty() {
