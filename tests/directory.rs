@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 
 use larder::memory::Memory;
 use larder::origin::directory::DirectoryBackend;
-use larder::origin::{Answer, Backend, Error, Fault, Finding, ObjectNames, Request, Room, Scan};
+use larder::origin::{Answer, Backend, Error, Fault, Finding, Listed, ObjectNames, Request, Room, Scan};
 use larder::template::Template;
 use tempfile::TempDir;
 
@@ -58,7 +58,7 @@ impl Site {
         let mut scan = Scan { key_prefix: prefix.into(), ..Scan::default() };
         let (mut keys, mut pages) = (Vec::new(), 0);
         while pages == 0 || scan.after.is_some() {
-            let mut found = |key: &[u8], _| keys.push(String::from_utf8(key.into()).unwrap());
+            let mut found = |key: &[u8], _: Listed<'_>| keys.push(String::from_utf8(key.into()).unwrap());
             scan.after = self.backend.scan(&scan, &self.room, &mut found).await.unwrap();
             pages += 1;
         }

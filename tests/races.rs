@@ -9,9 +9,9 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use futures_util::future::OptionFuture;
-use larder::cache::{Cache, OnError, OriginOptions, PrefetchRule, RouteOptions};
+use larder::cache::{Cache, FeedState, OnError, OriginOptions, PrefetchRule, RouteOptions};
 use larder::net::Listener;
-use larder::origin::{Answer, Backend, Cursor, Error, Found, Request, Room, Scan};
+use larder::origin::{Answer, Backend, Cursor, Error, Found, Listed, Request, Room, Scan};
 use larder::security::Security;
 use larder::server::{Server, ServerOptions};
 use larder::store::StoreOptions;
@@ -56,7 +56,7 @@ impl Backend for Gate {
         for key in ["k:1", "k:2", "k:3", "k:4"] {
             // With no value, the listing has only keys.
             let value = OptionFuture::from(value.map(|value| room.copy(value.as_bytes()))).await;
-            found(key.as_bytes(), value.transpose()?);
+            found(key.as_bytes(), value.transpose()?.map_or(Listed::Key, Listed::Value));
         }
         Ok(None)
     }
@@ -142,6 +142,19 @@ impl Node {
             .collect()
     }
 
+    /// Puts a changed copy of the route in force, as a reload does.
+    fn reload(&self, adjust: impl FnOnce(&mut RouteOptions)) {
+        let mut route = self.cache.route("keys").unwrap().options.clone();
+        adjust(&mut route);
+        self.cache.set_routes(vec![route]);
+    }
+
+    fn fill(&self, key: &str, value: &'static str) {
+        let mut reader = self.client(&format!("get {key}|"));
+        self.held(key).finds(value);
+        reader.gets(&format!("VALUE {key} 0 {}|{value}|END|", value.len()));
+    }
+
     fn open_breaker(&self) {
         for _ in 0..5 {
             let mut reader = self.client("get k:1|");
@@ -219,7 +232,7 @@ fn after_an_invalidation_a_load_neither_stores_nor_is_joined() {
         &|node| node.ask("set k:1 0 -1 1|x|", "STORED|"),
         &|node| node.ask("set k:1 0 0 2000000|", "SERVER_ERROR object too large for cache|"),
         &|node| node.cache.invalidate(&node.cache.route("keys").unwrap(), b"k:1"),
-        &|node| node.cache.purge_route(&node.cache.route("keys").unwrap()),
+        &|node| node.cache.purge_route(&node.cache.route("keys").unwrap(), "a test"),
     ];
     for (invalidate, old_lands_last) in itertools::iproduct!(invalidations, [false, true]) {
         let node = Node::start(|_| {});
@@ -420,7 +433,7 @@ fn a_cycle_of_prefetch_rules_ends_and_bad_json_is_only_counted() {
 }
 
 #[test]
-fn keys_that_never_reach_the_origin_neither_close_the_breaker_nor_use_up_its_probes() {
+fn keys_that_never_reach_the_origin_neither_close_the_breaker_nor_use_up_its_trials() {
     let node = Node::start(|_| {});
     node.open_breaker();
     node.until(|route| {
@@ -466,7 +479,7 @@ fn behind_a_backlog_the_newest_load_goes_first() {
 fn the_batch_that_closes_the_breaker_is_answered_in_full() {
     let node = Node::start(|route| route.backend = Arc::new(Batched(route.backend.clone())));
     node.open_breaker();
-    // At least the time between probes.
+    // At least the time between trials.
     std::thread::sleep(Duration::from_millis(1100));
     let mut reader = node.client("get k:1 k:2|");
     node.held("k:1").finds("1");
@@ -586,4 +599,94 @@ fn queued_loads_count_against_the_budget_when_nobody_waits_for_them() {
     node.ask(&format!("prefetch{keys}|"), "OK|");
     let _first = node.held("k:0");
     assert!(node.cache.memory().used() > 10_000 * 200);
+}
+
+#[test]
+fn a_load_is_answered_across_any_reload_and_stored_only_if_the_route_loads_the_same() {
+    let reloads: [(&dyn Fn(&Node), &str); 3] = [
+        (&|node| node.reload(|route| route.origin.timeout *= 2), "TOUCHED|"),
+        (&|node| node.reload(|route| route.identity += 1), "NOT_FOUND|"),
+        (&|node| node.cache.set_routes(Vec::new()), "NOT_FOUND|"),
+    ];
+    for (reload, afterwards) in reloads {
+        let node = Node::start(|route| route.origin.max_loads = 1);
+        let mut reader = node.client("get k:1 k:2|");
+        let load = node.held("k:1");
+        reload(&node);
+        load.finds("1");
+        node.held("k:2").finds("2");
+        reader.gets("VALUE k:1 0 1|1|VALUE k:2 0 1|2|END|");
+        node.ask("touch k:1 0|", afterwards);
+    }
+}
+
+#[test]
+fn a_route_keeps_its_counters_even_when_it_loses_its_entries() {
+    let node = Node::start(|_| {});
+    node.fill("k:1", "v");
+    node.ask("get k:1|", "VALUE k:1 0 1|v|END|");
+    node.reload(|route| route.identity += 1);
+    let route = &node.cache.route_reports()[0];
+    assert_eq!((route.hits, route.misses, route.loads, route.items), (1, 1, 1, 0));
+}
+
+#[test]
+fn a_node_that_was_ready_stays_ready_when_a_preload_is_added() {
+    let node = Node::start(|_| {});
+    node.reload(|route| route.preload = true);
+    let _page = node.held(PAGE);
+    assert!(node.cache.is_ready());
+}
+
+#[test]
+fn while_the_feed_is_down_an_old_entry_is_revalidated_and_outlasts_a_failure() {
+    let node = Node::start(|route| {
+        (route.watch, route.feed_down_ttl) = (true, Duration::ZERO);
+        (route.on_error, route.missing_ttl) = (OnError::Error, Some(10 * PATIENCE));
+    });
+    let feed = |state| node.cache.route("keys").unwrap().set_feed_state(state);
+    feed(FeedState::Live);
+    node.fill("k:1", "old");
+    node.ask("set k:2 0 0 3|set|", "STORED|");
+    let mut reader = node.client("get k:3|");
+    node.held("k:3").finds_nothing();
+    reader.gets("END|");
+    node.ask("get k:1 k:2 k:3|", "VALUE k:1 0 3|old|VALUE k:2 0 3|set|END|");
+
+    feed(FeedState::Down("a test".into()));
+    ["k:1", "k:2", "k:3"].iter().for_each(|key| node.fill(key, "new"));
+    let mut reader = node.client("get k:1|");
+    node.held("k:1").fails();
+    reader.gets("VALUE k:1 0 3|new|END|");
+    node.reload(|route| route.wait = Duration::from_millis(10));
+    node.ask("get k:2|", "VALUE k:2 0 3|new|END|");
+}
+
+#[test]
+fn a_route_that_hangs_leaves_a_slot_and_a_closed_breaker_to_its_sibling() {
+    let node = Node::start(|route| route.origin.max_loads = 4);
+    let keys = node.cache.route("keys").unwrap().options.clone();
+    let sibling = RouteOptions { name: "other".into(), key: "o:{id}".parse().unwrap(), ..keys.clone() };
+    node.cache.set_routes(vec![keys, sibling]);
+    let _hung = node.client("get k:1 k:2 k:3 k:4 k:5 k:6 k:7 k:8|");
+    let hanging = node.all_held(3);
+    node.fill("o:1", "v");
+
+    hanging.into_values().for_each(Load::fails);
+    node.all_held(3).into_values().for_each(Load::fails);
+    node.until(|route| route.breaker_open);
+    assert!(!node.cache.route_reports()[1].breaker_open);
+}
+
+#[test]
+fn a_preload_gets_a_slot_while_reads_are_queued() {
+    let node = Node::start(|route| route.origin.max_loads = 2);
+    let _reader = node.client("get k:11 k:12 k:13 k:14 k:15 k:16|");
+    let mut reads = node.all_held(2);
+    node.reload(|route| route.preload = true);
+    node.until(|route| route.preload.is_some());
+    // At least the time that the preload's task takes to ask for its slot.
+    std::thread::sleep(Duration::from_millis(500));
+    reads.remove("k:11").unwrap().finds("v");
+    node.held(PAGE);
 }

@@ -18,7 +18,8 @@ impl Cache {
             facts.push(("source", route.options.backend.describe(&route.request(key, None))));
         } else {
             let routes = self.routes();
-            let near = routes.iter().find(|route| key.starts_with(route.options.key.prefix().as_bytes()));
+            let near = routes.iter().filter(|route| key.starts_with(route.options.key.prefix().as_bytes()));
+            let near = near.max_by_key(|route| route.options.key.literal_len());
             facts.extend(near.map(|route| ("does_not_match", route.options.key.to_string())));
         }
         let pending = self.store.inspect(self.store.key(key), false, now, |entry| {
@@ -42,7 +43,7 @@ impl Cache {
         if let Some(route) = &route {
             facts.push(("loading", yes_no(pending.loading)));
             facts.extend(pending.absent_until.map(|until| ("absent_for", seconds(until))));
-            facts.push(("breaker_open", yes_no(route.loader.breaker_is_open())));
+            facts.push(("breaker_open", yes_no(route.breaker_is_open())));
             if let Some((when, error)) = route.tally().errors.peek(key) {
                 facts.push(("last_error", error.message.clone()));
                 facts.push(("last_error_age", now.since(*when).as_secs().to_string()));

@@ -1,7 +1,6 @@
 //! One request to an origin. Whatever becomes of it, each of its flights lands.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Instant;
 
 use super::breaker::Admission;
@@ -19,7 +18,9 @@ pub struct Batch {
     errands: Errands,
     absent: u64,
     unchanged: u64,
-    outage: Option<Error>,
+    /// The failure that says most about the route: an outage or a mistake, rather than one key's.
+    failure: Option<Error>,
+    /// Whether the origin has answered for any key.
     answered: bool,
     slot: Slot,
 }
@@ -33,7 +34,7 @@ impl Batch {
             errands: Errands::default(),
             absent: 0,
             unchanged: 0,
-            outage: None,
+            failure: None,
             answered: false,
             slot,
         }
@@ -54,40 +55,31 @@ impl Batch {
             counts.loads += requests.len() as u64;
             counts.origin_requests += 1;
         }
-        let answered = AtomicBool::new(false);
         let mut deliver = |position: usize, mut answer| {
             if matches!(answer, Ok(Answer::Unchanged)) && requests[position].etag.is_none() {
                 // Asking again for the bytes would go on for ever.
                 answer = Err(Error::key("the origin answered \"not modified\" to a plain read"));
             }
             self.deliver(position, answer);
-            answered.store(self.answered, Relaxed);
         };
-        let overtaken = async {
-            loader.recovered.notified().await;
-            if answered.load(Relaxed) {
-                // This is the very probe that found the origin back.
-                std::future::pending().await
+        let load = async {
+            tokio::select! {
+                biased;
+                result = options.backend.load_batch(&requests, &route.room, &mut deliver) => return result,
+                () = loader.hangs.end_of_hang(&route) => {}
             }
+            // The first request was sent into the hang, and will probably never be answered.
+            options.backend.load_batch(&requests, &route.room, &mut deliver).await
         };
-        let ended = tokio::select! {
-            biased;
-            result = options.backend.load_batch(&requests, &route.room, &mut deliver) => Some(result),
-            () = tokio::time::sleep_until(deadline.into()) => None,
-            () = overtaken, if admission == Admission::Probe => None,
-        };
+        let ended = tokio::time::timeout_at(deadline.into(), load).await.ok();
         let memory = self.cache.memory();
         // Time spent in our own queue, or waiting for our own memory, says nothing of the origin.
-        let had_a_fair_chance = deadline <= Instant::now()
-            && deadline - started >= options.origin.timeout / 2
+        let had_a_fair_chance = deadline - started >= options.origin.timeout / 2
             && memory.loads.waiting() + memory.orphans.waiting() == 0;
         let blameless = ended.is_none() && !had_a_fair_chance;
         let error = match ended {
             Some(Ok(())) => Error::key("the backend gave no answer for this key"),
             Some(Err(error)) => error,
-            None if Instant::now() < deadline => {
-                Error::outage(format!("backend {} is back, but left this read hanging", options.origin.name))
-            }
             None => {
                 let (name, timeout) =
                     (&options.origin.name, humantime::format_duration(options.origin.timeout));
@@ -99,10 +91,11 @@ impl Batch {
                 self.deliver(position, Err(error.clone()));
             }
         }
-        if let Some(error) = self.outage.as_ref().filter(|_| !self.answered && !blameless) {
-            loader.note_outage(error);
-        } else if admission == Admission::Probe && self.outage.is_none() {
-            loader.note_unused_probe();
+        match &self.failure {
+            _ if self.answered => {}
+            Some(error) if !blameless => route.note_load(Err(error)),
+            _ if admission == Admission::Trial => route.tally().origin.breaker.allow_trial(Instant::now()),
+            _ => {}
         }
         let counts = &mut route.tally().counts;
         counts.absent += self.absent;
@@ -112,13 +105,10 @@ impl Batch {
 
     fn deliver(&mut self, position: usize, answer: Result<Answer, Error>) {
         let Some(flight) = self.flights.get_mut(position).and_then(Option::take) else { return };
-        let is_sign_of_life = match &answer {
-            Ok(answer) => !matches!(answer, Answer::Unnameable),
-            Err(error) => error.fault != Fault::Outage,
-        };
-        if is_sign_of_life && !self.answered {
+        if !self.answered && answer.as_ref().is_ok_and(|answer| !matches!(answer, Answer::Unnameable)) {
             // Before the reader hears of it, or its next misses could still find the breaker open.
-            self.route.loader.note_answer();
+            self.route.note_load(Ok(()));
+            self.route.loader.hangs.note_answer();
             self.answered = true;
         }
         let fetched = match answer {
@@ -133,8 +123,8 @@ impl Batch {
             }
             Err(error) => {
                 self.route.note_error(flight.key().bytes, &error);
-                if error.fault == Fault::Outage {
-                    self.outage = Some(error);
+                if self.failure.is_none() || error.fault != Fault::Key {
+                    self.failure = Some(error);
                 }
                 Fetched::Failed
             }

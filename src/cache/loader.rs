@@ -1,8 +1,8 @@
 //! One backend's queue of loads: who goes next, in what company, and how many at once.
 //!
-//! Reads that are waiting always go before background loads, which also leave some of `max_loads`
-//! free for them. Behind a backlog the newest go first: taken in order, every load would start
-//! just as its time ran out, and none would finish.
+//! Reads that are waiting go before background work, but neither can shut the other out, and no
+//! route can take every slot from the others. Behind a backlog the newest go first: taken in order,
+//! every load would start just as its time ran out, and none would finish.
 //!
 //! Nothing here waits: whoever adds a load or finishes one starts what can start.
 
@@ -11,10 +11,10 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use tokio::sync::Notify;
-use tracing::{info, warn};
+use tokio::sync::oneshot;
 
-use super::breaker::{Admission, Breaker};
+use super::breaker::Admission;
+use super::hangs::Hangs;
 use super::load::Batch;
 use super::{Cache, OriginOptions, Route};
 use crate::origin::Error;
@@ -35,8 +35,7 @@ pub struct Loader {
     options: OriginOptions,
     cache: Weak<Cache>,
     state: Mutex<State>,
-    /// Tells probes that are still hanging that the origin is back.
-    pub recovered: Notify,
+    pub hangs: Hangs,
 }
 
 #[derive(Default)]
@@ -45,8 +44,11 @@ struct State {
     lanes: VecDeque<Lane>,
     queued: [usize; 2],
     running: [usize; 2],
+    /// Background requests that are not loads, waiting for a slot.
+    others: VecDeque<oneshot::Sender<Slot>>,
+    /// The class of the request that was started last.
+    last_class: usize,
     lingering: bool,
-    breaker: Breaker,
 }
 
 struct Lane {
@@ -54,6 +56,16 @@ struct Lane {
     /// Weak, so that a flight that has landed, or been cancelled with nobody waiting, is gone.
     queues: [VecDeque<(Instant, Weak<Flight>)>; 2],
     running: [usize; 2],
+}
+
+/// What takes the next free slot.
+enum Next {
+    /// Loads of the last lane, and when the oldest of them was queued.
+    Batch {
+        queued_at: Instant,
+        flights: Vec<Arc<Flight>>,
+    },
+    Other(oneshot::Sender<Slot>),
 }
 
 /// One of `max_loads`, given back on drop.
@@ -83,16 +95,7 @@ impl Drop for Slot {
 
 impl Loader {
     pub fn new(options: &OriginOptions, cache: Weak<Cache>) -> Arc<Loader> {
-        Arc::new(Loader {
-            options: options.clone(),
-            cache,
-            state: Mutex::default(),
-            recovered: Notify::new(),
-        })
-    }
-
-    pub fn breaker_is_open(&self) -> bool {
-        self.state.lock().breaker.is_open()
+        Arc::new(Loader { options: options.clone(), cache, state: Mutex::default(), hangs: Hangs::default() })
     }
 
     /// Whether more background loads would soon be dropped.
@@ -110,9 +113,14 @@ impl Loader {
         });
         let lane = &mut state.lanes[known];
         lane.route = route.clone();
+        let has_slot = self.has_slot(state.running, WANTED) && self.lane_has_slot(lane, WANTED);
+        let is_down = {
+            let breaker = &route.tally().origin.breaker;
+            breaker.refuses(now) || (breaker.is_open() && !has_slot)
+        };
         for flight in flights {
             let class = if flight.is_wanted() { WANTED } else { BACKGROUND };
-            if state.queued[class] < [MAX_WANTED, MAX_BACKGROUND][class] {
+            if !is_down && state.queued[class] < [MAX_WANTED, MAX_BACKGROUND][class] {
                 prefetches +=
                     u64::from(class == BACKGROUND && matches!(flight.purpose, Purpose::Prefetch { .. }));
                 state.queued[class] += 1;
@@ -125,18 +133,33 @@ impl Loader {
             route.tally().counts.prefetch_issued += prefetches;
         }
         if !refused.is_empty() {
-            let why = format!("{MAX_WANTED} loads already wait for backend {}", self.options.name);
-            cache.refuse(route, &refused, &Error::outage(why));
+            let full = format!("{MAX_WANTED} loads already wait for backend {}", self.options.name);
+            cache.refuse(route, &refused, &if is_down { self.down() } else { Error::outage(full) });
         }
     }
 
-    fn has_slot(&self, running: [usize; 2], class: usize) -> bool {
-        let max_loads = self.options.max_loads;
-        running[WANTED] + running[BACKGROUND] < max_loads
-            && (class == WANTED || running[BACKGROUND] < (max_loads * 3 / 4).max(1))
+    fn down(&self) -> Error {
+        Error::outage(format!("backend {} is down, and is tried once a second", self.options.name))
     }
 
-    /// Starts every batch that may start now.
+    /// Whether a request of `class` fits beside those that are `running`, with `spare` slots left over.
+    fn fits(&self, running: [usize; 2], class: usize, spare: usize) -> bool {
+        let limit = |slots: usize| slots.saturating_sub(spare).max(1);
+        let max_loads = self.options.max_loads;
+        running[WANTED] + running[BACKGROUND] < limit(max_loads)
+            && (class == WANTED || running[BACKGROUND] < limit(max_loads * 3 / 4))
+    }
+
+    fn has_slot(&self, running: [usize; 2], class: usize) -> bool {
+        self.fits(running, class, 0)
+    }
+
+    /// A route leaves one slot to its siblings, so that it cannot stop them by hanging.
+    fn lane_has_slot(&self, lane: &Lane, class: usize) -> bool {
+        self.fits(lane.running, class, lane.route.has_siblings.into())
+    }
+
+    /// Starts every request that may start now.
     pub fn dispatch(self: &Arc<Self>, cache: &Cache) {
         loop {
             let now = Instant::now();
@@ -144,55 +167,80 @@ impl Loader {
             // A background load that finds memory short would stand in line ahead of real misses.
             let loads = &cache.memory().loads;
             let memory_is_short = state.running[BACKGROUND] > 0 && loads.held() > loads.share() / 2;
-            let classes = if memory_is_short { &[WANTED][..] } else { &[WANTED, BACKGROUND] };
-            let Some((class, queued_at, flights)) =
-                classes.iter().find_map(|&class| self.next_batch(&mut state, class, now))
+            let classes = match (state.running[BACKGROUND], state.last_class) {
+                _ if memory_is_short => &[WANTED][..],
+                // However many reads wait, background work gets one slot, or every other turn at the only one.
+                (0, WANTED) => &[BACKGROUND, WANTED],
+                _ => &[WANTED, BACKGROUND],
+            };
+            let Some((class, next)) =
+                classes.iter().find_map(|&class| Some((class, self.next(&mut state, class, now)?)))
             else {
                 state.lanes.retain(|lane| {
                     lane.running != [0; 2] || lane.queues.iter().any(|queue| !queue.is_empty())
                 });
                 return self.linger(&mut state, cache);
             };
-            let route = state.lanes[state.lanes.len() - 1].route.clone();
-            // A background load's time starts now, so that a long queue does not waste it.
-            let deadline = if class == WANTED { queued_at } else { now } + self.options.timeout;
-            let admission = if deadline <= now { Admission::Refused } else { state.breaker.admit(now) };
-            if admission == Admission::Refused {
-                drop(state);
-                let why = if deadline <= now {
-                    "was too busy to start this load"
-                } else {
-                    "is down, and is tried once a second"
-                };
-                cache.refuse(
-                    &route,
-                    &flights,
-                    &Error::outage(format!("backend {} {why}", self.options.name)),
-                );
-                continue;
+            match next {
+                Next::Other(waiter) => {
+                    let slot = self.take_slot(&mut state, class, None);
+                    drop(state);
+                    // If nobody waits any more, the slot is dropped, and this loop goes on to fill it.
+                    let _ = waiter.send(slot);
+                }
+                Next::Batch { queued_at, flights } => {
+                    let route = state.lanes[state.lanes.len() - 1].route.clone();
+                    // A background load's time starts now, so that a long queue does not waste it.
+                    let deadline = if class == WANTED { queued_at } else { now } + self.options.timeout;
+                    let admission = if deadline <= now {
+                        Admission::Refused
+                    } else {
+                        route.tally().origin.breaker.admit(now)
+                    };
+                    if admission == Admission::Refused {
+                        drop(state);
+                        let busy = format!("backend {} was too busy to start this load", self.options.name);
+                        let error = if deadline <= now { Error::outage(busy) } else { self.down() };
+                        cache.refuse(&route, &flights, &error);
+                        continue;
+                    }
+                    state.lanes.back_mut().expect("the chosen lane").running[class] += 1;
+                    let slot = self.take_slot(&mut state, class, Some(route.clone()));
+                    drop(state);
+                    let batch = Batch::new(cache.shared(), route, flights, slot);
+                    cache.runtime.spawn(batch.run(deadline, admission));
+                }
             }
-            state.running[class] += 1;
-            state.lanes.back_mut().expect("the chosen lane").running[class] += 1;
-            drop(state);
-            let slot = Slot { loader: self.clone(), class, lane: Some(route.clone()), is_in_use: false };
-            cache.runtime.spawn(Batch::new(cache.shared(), route, flights, slot).run(deadline, admission));
+        }
+    }
+
+    fn take_slot(self: &Arc<Self>, state: &mut State, class: usize, lane: Option<Arc<Route>>) -> Slot {
+        state.running[class] += 1;
+        state.last_class = class;
+        Slot { loader: self.clone(), class, lane, is_in_use: false }
+    }
+
+    fn next(&self, state: &mut State, class: usize, now: Instant) -> Option<Next> {
+        if !self.has_slot(state.running, class) {
+            None
+        } else if let Some(waiter) = state.others.pop_front_if(|_| class == BACKGROUND) {
+            Some(Next::Other(waiter))
+        } else {
+            self.next_batch(state, class, now)
         }
     }
 
     /// Takes a batch from the first lane that has one ready, and moves that lane to the back.
-    /// Returns its class, and when the oldest of it was queued.
-    fn next_batch(
-        &self,
-        state: &mut State,
-        class: usize,
-        now: Instant,
-    ) -> Option<(usize, Instant, Vec<Arc<Flight>>)> {
-        if state.queued[class] == 0 || !self.has_slot(state.running, class) {
+    fn next_batch(&self, state: &mut State, class: usize, now: Instant) -> Option<Next> {
+        if state.queued[class] == 0 {
             return None;
         }
         for _ in 0..state.lanes.len() {
             state.lanes.rotate_left(1);
             let lane = state.lanes.back_mut()?;
+            if !self.lane_has_slot(lane, class) {
+                continue;
+            }
             let (size, queue) = (lane.route.options.backend.batch_size(), &mut lane.queues[class]);
             let Some(&(queued_at, _)) = queue.front() else { continue };
             if queue.len() < size && lane.running[class] >= EAGER_BATCHES && now < queued_at + LINGER {
@@ -217,7 +265,7 @@ impl Loader {
                 alive.filter(|(_, flight)| flight.claim()).take(size).unzip();
             state.queued[class] -= before - queue.len();
             if let Some(oldest) = times.into_iter().min() {
-                return Some((class, oldest, flights));
+                return Some(Next::Batch { queued_at: oldest, flights });
             }
         }
         None
@@ -225,7 +273,11 @@ impl Loader {
 
     /// Comes back for part-filled batches, in case the ones under way are slow.
     fn linger(self: &Arc<Self>, state: &mut State, cache: &Cache) {
-        let waits = |class| state.queued[class] > 0 && self.has_slot(state.running, class);
+        let could_start =
+            |lane: &Lane, class: usize| !lane.queues[class].is_empty() && self.lane_has_slot(lane, class);
+        let waits = |class| {
+            self.has_slot(state.running, class) && state.lanes.iter().any(|lane| could_start(lane, class))
+        };
         if !state.lingering && (waits(WANTED) || waits(BACKGROUND)) {
             state.lingering = true;
             let loader = self.clone();
@@ -239,35 +291,11 @@ impl Loader {
 
     /// A slot for a request that is not a load, such as a page of a listing.
     pub async fn background_slot(self: &Arc<Self>) -> Slot {
-        loop {
-            {
-                let mut state = self.state.lock();
-                if self.has_slot(state.running, BACKGROUND) {
-                    state.running[BACKGROUND] += 1;
-                    return Slot { loader: self.clone(), class: BACKGROUND, lane: None, is_in_use: true };
-                }
-            }
-            tokio::time::sleep(LINGER).await;
-        }
-    }
-
-    pub fn note_answer(&self) {
-        if self.state.lock().breaker.succeed(Instant::now()) {
-            info!("backend {} answers again", self.options.name);
-            self.recovered.notify_waiters();
-        }
-    }
-
-    pub fn note_unused_probe(&self) {
-        self.state.lock().breaker.probe_again(Instant::now());
-    }
-
-    pub fn note_outage(&self, error: &Error) {
-        if self.state.lock().breaker.fail(Instant::now()) {
-            warn!(
-                "backend {} is down, and its loads fail at once until it answers again: {error}",
-                self.options.name
-            );
-        }
+        let (waiter, granted) = oneshot::channel();
+        self.state.lock().others.push_back(waiter);
+        self.cache.upgrade().inspect(|cache| self.dispatch(cache));
+        let mut slot = granted.await.expect("a waiter is only ever taken from the queue to be given a slot");
+        slot.is_in_use = true;
+        slot
     }
 }

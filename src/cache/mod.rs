@@ -5,6 +5,8 @@
 
 mod breaker;
 mod explain;
+mod hangs;
+mod health;
 mod hot_keys;
 mod load;
 mod loader;
@@ -17,6 +19,8 @@ mod report;
 mod route;
 mod scan;
 
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -25,10 +29,11 @@ use itertools::Itertools;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
-use tokio::task::AbortHandle;
+use tokio::task::{AbortHandle, JoinSet};
 
 pub use self::hot_keys::HotKeys;
 pub use self::options::*;
+use self::reload::{Job, Routes};
 pub use self::report::*;
 pub use self::route::Route;
 pub use self::scan::OriginKeys;
@@ -39,8 +44,10 @@ use crate::store::{Errands, Landing, Purpose, RouteId, Scope, Store, StoreOption
 
 pub struct Cache {
     store: Store,
-    /// The most literal first.
-    routes: ArcSwap<Vec<Arc<Route>>>,
+    routes: ArcSwap<Routes>,
+    /// The routes' background tasks. Removing one stops it.
+    tasks: Mutex<HashMap<(RouteId, Job), JoinSet<Option<()>>>>,
+    has_been_ready: AtomicBool,
     runtime: Handle,
     triggers: mpsc::Sender<Trigger>,
     hot_keys: HotKeys,
@@ -72,6 +79,8 @@ impl Cache {
         let cache = Arc::new_cyclic(|myself| Cache {
             store: Store::new(options),
             routes: ArcSwap::default(),
+            tasks: Mutex::default(),
+            has_been_ready: AtomicBool::new(false),
             runtime: Handle::current(),
             triggers,
             hot_keys: HotKeys::default(),
@@ -105,40 +114,41 @@ impl Cache {
         self.myself.upgrade().expect("a cache lives in its Arc")
     }
 
-    pub fn routes(&self) -> Arc<Vec<Arc<Route>>> {
-        self.routes.load_full()
-    }
-
-    fn find_route(&self, is_it: impl Fn(&Route) -> bool) -> Option<Arc<Route>> {
-        self.routes.load().iter().find(|route| is_it(route)).cloned()
+    pub fn routes(&self) -> Vec<Arc<Route>> {
+        self.routes.load().by_name.values().cloned().collect()
     }
 
     pub fn route(&self, name: &str) -> Option<Arc<Route>> {
-        self.find_route(|route| route.options.name == name)
+        self.routes.load().by_name.get(name).cloned()
     }
 
     pub fn route_for(&self, key: &[u8]) -> Option<Arc<Route>> {
-        self.find_route(|route| route.options.key.matches(key))
+        let routes = self.routes.load();
+        routes.by_id.get(&routes.table.resolve(key)?.id).cloned()
     }
 
+    /// It also finds a route that the last reload replaced, whose loads may still be on their way.
     pub fn route_by_id(&self, id: RouteId) -> Option<Arc<Route>> {
-        self.find_route(|route| route.id == id)
+        self.routes.load().by_id.get(&id).cloned()
     }
 
     /// Starts the loads and prefetches that commands have asked for.
     #[inline]
     pub fn run_errands(&self, errands: &mut Errands) {
         if !errands.is_empty() {
-            let loads = std::mem::take(&mut errands.loads);
+            let (loads, mut loaders) = (std::mem::take(&mut errands.loads), Vec::new());
             for (id, flights) in &loads.into_iter().chunk_by(|flight| flight.route) {
-                match self.route_by_id(id) {
-                    Some(route) => route.loader.enqueue(self, &route, flights),
-                    None => flights.for_each(|flight| self.abandon(&flight)),
+                let Some(route) = self.route_by_id(id) else {
+                    flights.for_each(|flight| self.abandon(&flight));
+                    continue;
+                };
+                route.loader.enqueue(self, &route, flights);
+                if !loaders.iter().any(|known| Arc::ptr_eq(known, &route.loader)) {
+                    loaders.push(route.loader.clone());
                 }
             }
-            for route in self.routes.load().iter().unique_by(|route| Arc::as_ptr(&route.loader)) {
-                route.loader.dispatch(self);
-            }
+            // Only now, so that keys which alternate between routes still share batches.
+            loaders.iter().for_each(|loader| loader.dispatch(self));
             self.queue_triggers(errands);
         }
     }
@@ -166,13 +176,18 @@ impl Cache {
         );
         self.run_errands(&mut errands);
         if let Some(flight) = flight {
-            match tokio::time::timeout(route.options.wait, flight.landed()).await {
-                Ok(Landing::Failed) => return Fetch::Failed,
-                Ok(_) => self.store.finish_read(&flight, &read, Time::now(), keep),
+            let failure = match tokio::time::timeout(route.options.wait, flight.landed()).await {
+                Ok(Landing::Failed) => Some(Fetch::Failed),
+                Ok(_) => None,
                 Err(_) => {
                     route.note_late();
-                    return Fetch::Late;
+                    Some(Fetch::Late)
                 }
+            };
+            match failure {
+                None => self.store.finish_read(&flight, &read, Time::now(), keep),
+                Some(_) if self.store.read_cached(&flight, &read, Time::now(), keep) => {}
+                Some(failure) => return failure,
             }
         }
         fetch
@@ -196,14 +211,23 @@ impl Cache {
     }
 
     /// Drops all of a route's entries because its origin has changed in ways unknown.
-    pub fn purge_route(&self, route: &Route) {
+    pub fn purge_route(&self, route: &Route, cause: &str) {
         route.tally().feed.purges += 1;
-        self.purge(&Scope::Route(route.id));
+        self.store.ban(&Scope::Route(route.id), Time::now());
+        route.note_purge(cause);
     }
 
+    /// The `purge` command.
     pub fn purge(&self, scope: &Scope) {
         self.store.ban(scope, Time::now());
-        self.rewarm(scope);
+        for route in self.routes.load().by_name.values() {
+            let key = &route.options.key;
+            match scope {
+                _ if !scope.may_touch(route.id, key) => {}
+                Scope::Prefix(prefix) if prefix.len() > key.prefix().len() => route.state.rewarm.notify_one(),
+                _ => route.note_purge("a client sent purge"),
+            }
+        }
     }
 
     pub fn flush(&self, delay: Ttl, now: Time) {
@@ -211,37 +235,36 @@ impl Cache {
         let mut after_flush = self.after_flush.lock();
         after_flush.take().inspect(AbortHandle::abort);
         if delay == Ttl::EXPIRED {
-            return self.rewarm(&Scope::Everything);
+            return self.note_flush();
         }
         let cache = self.myself.clone();
         let task = self.runtime.spawn(async move {
             tokio::time::sleep(now.after(delay).since(now)).await;
-            cache.upgrade().inspect(|cache| cache.rewarm(&Scope::Everything));
+            cache.upgrade().inspect(|cache| cache.note_flush());
         });
         *after_flush = Some(task.abort_handle());
     }
 
-    fn rewarm(&self, scope: &Scope) {
-        for route in self.routes.load().iter().filter(|route| scope.may_touch(&route.rules)) {
-            route.state.rewarm.notify_one();
-        }
+    fn note_flush(&self) {
+        self.routes.load().by_name.values().for_each(|route| route.note_purge("a client sent flush_all"));
     }
 
-    /// False until each preloaded route has been through its first pass.
+    /// False until no first preload is worth waiting for. Once it has been true, it stays true.
     pub fn is_ready(&self) -> bool {
-        self.routes.load().iter().all(|route| !route.options.preload || route.tally().preload.passes > 0)
+        let routes = self.routes.load();
+        let is_ready = !routes.by_name.values().any(|route| route.is_warming_up());
+        self.has_been_ready.fetch_or(is_ready, Relaxed) || is_ready
     }
 
     /// By name.
     pub fn route_reports(&self) -> Vec<RouteReport> {
         let totals = self.totals();
-        let reports = self.routes().iter().map(|route| route.report(&totals)).collect_vec();
-        reports.into_iter().sorted_by(|a, b| a.name.cmp(&b.name)).collect()
+        self.routes.load().by_name.values().map(|route| route.report(&totals)).collect()
     }
 
     /// `stats reset`
     pub fn reset_counters(&self) {
         self.store.reset_counters(None);
-        self.routes.load().iter().for_each(|route| route.tally().counts = RouteReport::default());
+        self.routes().iter().for_each(|route| route.tally().counts = RouteReport::default());
     }
 }

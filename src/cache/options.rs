@@ -24,7 +24,7 @@ pub struct RouteOptions {
     pub key: Template,
     pub origin: OriginOptions,
     pub backend: Arc<dyn Backend>,
-    /// A hash of the route's settings and of where its backend points, credentials aside.
+    /// A hash of what the route loads: its keys, its flags, and where they are in which origin.
     /// Across a reload, a route keeps its entries only if its name and this stay the same.
     pub identity: u64,
     pub ttl: Duration,
@@ -39,6 +39,8 @@ pub struct RouteOptions {
     pub prefetch: Vec<PrefetchRule>,
     /// A feed follows this route's origin.
     pub watch: bool,
+    /// While that feed is not live, an older entry is revalidated before it is served.
+    pub feed_down_ttl: Duration,
     pub reserve: usize,
     pub publish: bool,
 }
@@ -68,6 +70,7 @@ impl RouteOptions {
             preload: false,
             prefetch: Vec::new(),
             watch: false,
+            feed_down_ttl: Duration::from_secs(5),
             reserve: 0,
             publish: false,
         }

@@ -49,7 +49,10 @@ fn targets(route: &Route, trigger: &Trigger) -> Vec<String> {
     let document = trigger.value.as_ref().and_then(|value| {
         let complain = |why: &String| {
             route.tally().counts.prefetch_malformed += 1;
-            route.warn("json", format_args!("cannot prefetch from {}: {why}", trigger.key.escape_ascii()));
+            route.warn(
+                &route.state.malformed_json,
+                format_args!("cannot prefetch from {}: {why}", trigger.key.escape_ascii()),
+            );
         };
         parse(value).inspect_err(complain).ok()
     });

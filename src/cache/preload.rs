@@ -8,17 +8,18 @@ use futures_util::FutureExt;
 use tokio::time::{sleep, timeout};
 use tracing::{debug, info, warn};
 
-use super::route::RouteState;
-use super::{Cache, PreloadState, Route};
+use super::{Cache, FeedState, PreloadState, Route};
 use crate::clock::Time;
-use crate::memory::Value;
-use crate::origin::{Cursor, Error, Fault, Scan};
+use crate::origin::{Cursor, Error, Fault, Listed, Scan};
 use crate::store::{Errands, Flight, Landing, Preloaded, Purpose, RouteId, Stamp};
 
 /// A pass starts this far into `ttl` after the last one did, before the first of its keys expire.
 const REPEAT_AT: f64 = 0.6;
 /// A feed purges its routes when it connects, so a first pass waits this long for that.
 const FEED_HEAD_START: Duration = Duration::from_secs(2);
+const FEED_POLL: Duration = Duration::from_millis(5);
+/// A node is ready once a first pass has failed for this long. It is then more use cold than absent.
+const READY_DESPITE_FAILURE: Duration = Duration::from_secs(10);
 /// A route that is purged again and again must not be read without pause.
 const LEAST_REST: Duration = Duration::from_millis(200);
 const RETRY_AFTER: Duration = Duration::from_secs(1);
@@ -28,29 +29,35 @@ const REPORT_EVERY: Duration = Duration::from_secs(5);
 /// Loads under way at once, for backends that list keys without their values.
 const LOADS_AT_ONCE: usize = 32;
 
-/// Runs until the route is gone.
-pub async fn keep_warm(cache: Weak<Cache>, id: RouteId, state: Arc<RouteState>) -> Option<()> {
+/// Runs until a reload stops it.
+pub async fn keep_warm(cache: Weak<Cache>, id: RouteId) -> Option<()> {
     // The route is looked up for each page, because a reload may give it a new backend.
     let current = || {
         let cache = cache.upgrade()?;
-        let route = cache.route_by_id(id).filter(|route| Arc::ptr_eq(&route.state, &state))?;
+        let route = cache.route_by_id(id)?;
         Some((cache, route))
     };
-    if current()?.1.options.watch {
-        let _ = timeout(FEED_HEAD_START, state.rewarm.notified()).await;
+    let (state, began) = (current()?.1.state.clone(), Instant::now());
+    while began.elapsed() < FEED_HEAD_START && current()?.1.awaits_feed() {
+        sleep(FEED_POLL).await;
     }
+    // The first pass makes up for any purge so far.
+    state.rewarm.notified().now_or_never();
     let mut is_restart = false;
     loop {
         let (started, mut reported) = (Instant::now(), Instant::now());
         let mut pass =
-            Pass { stamp: current()?.0.store.stamp(), after: None, attempts: 0, keys: 0, bytes: 0 };
+            Pass { stamp: current()?.0.store.stamp(), after: None, attempts: 0, keys: 0, loads: 0, bytes: 0 };
         let ending = loop {
             let (cache, route) = current()?;
+            let attempted = Instant::now();
             let step = pass.page(&cache, &route).await;
             let progress = if step.is_ok() { PreloadState::Loading } else { PreloadState::Retrying };
             {
-                let report = &mut route.tally().preload;
-                (report.state, report.keys) = (progress, pass.keys);
+                let mut tally = route.tally();
+                (tally.preload.state, tally.preload.keys) = (progress, pass.keys);
+                tally.preload_failing_since =
+                    step.is_err().then_some(tally.preload_failing_since.unwrap_or(attempted));
             }
             match step {
                 Ok(Step::More) if reported.elapsed() > REPORT_EVERY => {
@@ -61,7 +68,7 @@ pub async fn keep_warm(cache: Weak<Cache>, id: RouteId, state: Arc<RouteState>) 
                 Ok(Step::Ended(ending)) => break Some(ending),
                 Err(error) => {
                     route.warn(
-                        "preload",
+                        &state.failed_pages,
                         format_args!("preload will resume after {} keys: {error}", pass.keys),
                     );
                     drop((cache, route));
@@ -83,6 +90,17 @@ pub async fn keep_warm(cache: Weak<Cache>, id: RouteId, state: Arc<RouteState>) 
 }
 
 impl Route {
+    fn awaits_feed(&self) -> bool {
+        self.options.watch && self.tally().feed.state == FeedState::Connecting
+    }
+
+    /// Whether its first pass is still to end, and is getting somewhere.
+    pub(super) fn is_warming_up(&self) -> bool {
+        let tally = self.tally();
+        let is_stuck = tally.preload_failing_since.is_some_and(|at| at.elapsed() >= READY_DESPITE_FAILURE);
+        self.options.preload && tally.preload.passes == 0 && !is_stuck
+    }
+
     /// Reports a pass, and returns how long after its start the next is due.
     fn finish_pass(&self, ending: PreloadState, keys: u64, started: Instant) -> Duration {
         let (name, took) = (&self.options.name, started.elapsed());
@@ -110,6 +128,8 @@ struct Pass {
     /// At loading the keys of this page.
     attempts: u32,
     keys: u64,
+    /// The keys that were loaded one by one, and the size of their values.
+    loads: usize,
     bytes: usize,
 }
 
@@ -125,14 +145,20 @@ impl Pass {
         let ticket = store.page_ticket(route.id, Time::now());
         let (mut stored, mut verdict, mut may_grow, mut bare_keys) = (0, Preloaded::Stored, true, Vec::new());
         let (stamp, now) = (self.stamp, Time::now());
-        let mut found = |key: &[u8], value: Option<Value>| {
-            let Some(value) = value else { return bare_keys.push(Box::<[u8]>::from(key)) };
-            may_grow = may_grow && store.has_room_beyond(route.id, stamp, value.tail.len(), now);
-            match ticket.store(store.key(key), value.as_ref(), may_grow, now) {
-                Preloaded::Stored => stored += 1,
-                Preloaded::Skipped => {}
-                stop => verdict = stop,
+        let mut found = |key: &[u8], listed: Listed<'_>| match listed {
+            Listed::Value(value) => {
+                may_grow = may_grow && store.has_room_beyond(route.id, stamp, value.tail.len(), now);
+                match ticket.store(store.key(key), value.as_ref(), may_grow, now) {
+                    Preloaded::Stored => stored += 1,
+                    Preloaded::Skipped => {}
+                    stop => verdict = stop,
+                }
             }
+            Listed::ETag(etag) if ticket.renew(store.key(key), etag, now) => {
+                route.tally().counts.unchanged += 1;
+                stored += 1;
+            }
+            Listed::ETag(_) | Listed::Key => bare_keys.push(Box::<[u8]>::from(key)),
         };
         let scan = Scan { after: self.after.clone(), with_values: true, ..Scan::default() };
         let next = route.scan(&scan, &mut found).await?;
@@ -167,10 +193,9 @@ impl Pass {
         let (mut flying, mut fits): (VecDeque<Arc<Flight>>, _) = (VecDeque::new(), true);
         loop {
             // Sizes are unknown until they arrive, so start slowly and leave room for the usual.
-            let loaded = self.keys + *stored;
-            let (usual, stamp) = (self.bytes / loaded.max(1) as usize, self.stamp);
+            let (usual, stamp) = (self.bytes / self.loads.max(1), self.stamp);
             while fits
-                && flying.len() < LOADS_AT_ONCE.min(loaded as usize + 1)
+                && flying.len() < LOADS_AT_ONCE.min(self.loads + 1)
                 && let Some(key) = keys.next()
             {
                 let (key, now, mut errands) = (store.key(key), Time::now(), Errands::default());
@@ -199,10 +224,11 @@ impl Pass {
     async fn await_load(&mut self, route: &Route, flight: &Flight, stored: &mut u64) -> Result<(), Error> {
         match flight.landed().await {
             Landing::Found(loaded) => {
-                (*stored, self.bytes) = (*stored + 1, self.bytes + loaded.value.as_ref().len())
+                *stored += 1;
+                (self.loads, self.bytes) = (self.loads + 1, self.bytes + loaded.value.as_ref().len());
             }
             // One object that is too large, or too slow, must not stop the rest. An outage repeats the page.
-            Landing::Failed if self.attempts >= LAST_ATTEMPT && !route.loader.breaker_is_open() => {}
+            Landing::Failed if self.attempts >= LAST_ATTEMPT && !route.breaker_is_open() => {}
             Landing::Failed => {
                 let error = route.tally().errors.peek(flight.key().bytes).map(|(_, error)| error.clone());
                 if error.as_ref().is_none_or(|error| error.fault == Fault::Outage) {

@@ -1,109 +1,170 @@
 //! Putting a set of routes in force, at start-up and on a reload.
+//!
+//! A route is known by its name, which keeps its figures. It keeps its id, and with that its entries,
+//! for as long as it loads the same thing. A load that began under an old id can never be stored.
 
-use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
-use tracing::{error, warn};
+use foldhash::HashMap;
+use futures_util::FutureExt;
+use itertools::Itertools;
+use tokio::task::JoinSet;
 
 use super::loader::Loader;
 use super::route::RouteState;
-use super::{Cache, Route, RouteOptions, preload};
+use super::{Cache, FeedState, Route, RouteOptions, health, preload};
 use crate::clock::Time;
-use crate::origin::{Finding, Room};
-use crate::store::{Prefetches, RouteId, RouteTable, Rules};
+use crate::origin::Room;
+use crate::store::{Prefetches, RouteId, RouteTable, Rules, Watch};
 
-fn rules_of(id: RouteId, options: &RouteOptions) -> Rules {
-    Rules {
-        id,
-        key: options.key.clone(),
-        ttl: options.ttl,
-        stale: options.stale.unwrap_or_default(),
-        missing_ttl: options.missing_ttl,
-        flags: options.flags,
-        reserve: options.reserve,
-        prefetch: match &options.prefetch[..] {
-            [] => Prefetches::Nothing,
-            rules if rules.iter().any(|rule| rule.each.is_some()) => Prefetches::FromValue,
-            _ => Prefetches::FromKey,
-        },
+/// The routes' probes start this far apart, so that many routes do not reach an origin in one burst.
+const PROBE_SPACING: Duration = Duration::from_millis(5);
+
+#[derive(Default)]
+pub struct Routes {
+    /// False until routes have been set for the first time, even if to none.
+    is_configured: bool,
+    /// The store's own table.
+    pub table: Arc<RouteTable>,
+    pub by_name: BTreeMap<String, Arc<Route>>,
+    /// Those in force, and those that they replaced.
+    pub by_id: HashMap<RouteId, Arc<Route>>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Job {
+    Check,
+    Monitor,
+    Preload,
+}
+
+impl Route {
+    fn rules(&self) -> Rules {
+        let options = &self.options;
+        Rules {
+            id: self.id,
+            key: options.key.clone(),
+            ttl: options.ttl,
+            stale: options.stale.unwrap_or_default(),
+            missing_ttl: options.missing_ttl,
+            flags: options.flags,
+            reserve: options.reserve,
+            prefetch: match &options.prefetch[..] {
+                [] => Prefetches::Nothing,
+                rules if rules.iter().any(|rule| rule.each.is_some()) => Prefetches::FromValue,
+                _ => Prefetches::FromKey,
+            },
+            watch: options.watch.then(|| Watch {
+                feed_is_live: self.state.feed_is_live.clone(),
+                feed_down_ttl: options.feed_down_ttl,
+            }),
+        }
     }
 }
 
 impl Cache {
-    /// Puts `options` in force. A route that has not changed keeps its entries and its figures.
-    /// Calls must not overlap.
-    pub fn set_routes(&self, mut options: Vec<RouteOptions>) {
-        options.sort_by_key(|options| Reverse(options.key.literal_len()));
-        let (old, totals) = (self.routes(), self.totals());
+    /// Puts `options` in force. Calls must not overlap.
+    pub fn set_routes(&self, options: Vec<RouteOptions>) {
+        let old = self.routes.load_full();
+        if old.is_configured {
+            // Asking records the answer: a node that is ready stays so, whatever the new routes preload.
+            self.is_ready();
+        }
+        let routes = self.make_routes(options, &old);
+        let table = Arc::new(RouteTable::new(routes.iter().map(|route| route.rules()).collect()));
+        let ids_changed =
+            routes.len() != old.by_name.len() || routes.iter().any(|route| old.table.get(route.id).is_none());
+        // In this order, so that the store never starts a load for a route that is not known yet.
+        self.routes.store(Arc::new(Routes {
+            is_configured: true,
+            table: table.clone(),
+            by_name: routes.iter().map(|route| (route.options.name.clone(), route.clone())).collect(),
+            by_id: old.by_name.values().chain(&routes).map(|route| (route.id, route.clone())).collect(),
+        }));
+        self.store.set_routes(&table, ids_changed, Time::now());
+
+        for before in old.by_name.values() {
+            match self.route(&before.options.name) {
+                Some(route) => self.carry_over(before, &route),
+                None => before.note_purge("a reload removed it"),
+            }
+        }
+        self.run_jobs(&routes);
+    }
+
+    fn make_routes(&self, options: Vec<RouteOptions>, old: &Routes) -> Vec<Arc<Route>> {
+        let totals = self.totals();
         // An id is free once the sweep has removed the last of its records.
-        let mut free_ids = (1..=u16::MAX).map(RouteId).filter(|&id| {
-            old.iter().all(|route| route.id != id)
-                && totals.routes.get(id.index()).is_none_or(|route| route.items == 0)
+        let mut free_ids = (1..=u16::MAX).map(RouteId).filter(|id| {
+            !old.by_id.contains_key(id) && totals.routes.get(id.index()).is_none_or(|route| route.items == 0)
         });
-        let (mut routes, mut added): (Vec<Arc<Route>>, Vec<Arc<Route>>) = Default::default();
+        let routes_per_backend = options.iter().counts_by(|options| options.origin.name.clone());
+        let mut routes: Vec<Arc<Route>> = Vec::new();
         for options in options {
-            let same = |route: &&Arc<Route>| {
-                (&route.options.name, route.options.identity) == (&options.name, options.identity)
-            };
-            let kept = old.iter().find(same);
-            let id =
-                kept.map_or_else(|| free_ids.next().expect("fewer than 32,767 routes"), |route| route.id);
-            let sibling = routes.iter().chain(&*old).find(|route| route.options.origin == options.origin);
+            let before = old.by_name.get(&options.name);
+            let kept = before.filter(|before| before.options.identity == options.identity);
+            let id = kept.map(|route| route.id).unwrap_or_else(|| {
+                let id = free_ids.next().expect("fewer than 20,000 routes");
+                self.store.reset_counters(Some(id));
+                id
+            });
+            let mut known = routes.iter().chain(old.by_name.values());
+            let sibling = known.find(|route| route.options.origin == options.origin);
             let cache = self.myself.clone();
             let evict = move || _ = cache.upgrade().inspect(|cache| cache.store.make_room(0, Time::now()));
-            let route = Arc::new(Route {
+            routes.push(Arc::new(Route {
                 id,
-                rules: rules_of(id, &options),
                 loader: sibling.map_or_else(
                     || Loader::new(&options.origin, self.myself.clone()),
                     |route| route.loader.clone(),
                 ),
+                has_siblings: routes_per_backend[&options.origin.name] > 1,
                 room: Room::new(self.memory().clone(), options.max_size, evict),
-                state: kept.map_or_else(RouteState::new, |route| route.state.clone()),
+                state: before.map_or_else(RouteState::new, |route| route.state.clone()),
                 options,
-            });
-            if kept.is_none() {
-                self.store.reset_counters(Some(id));
-                // A feed outlives a change to its route, and reports only when its own state changes.
-                if let Some(before) = old.iter().find(|before| before.options.name == route.options.name) {
-                    let state = before.tally().feed.state;
-                    route.feed_state(state);
-                }
-                added.push(route.clone());
-            }
-            routes.push(route);
+            }));
         }
-        let changed = !added.is_empty() || routes.len() != old.len();
-        let table = RouteTable::new(routes.iter().map(|route| route.rules.clone()).collect());
-        // In this order, so that the store never starts a load for a route that is not known yet.
-        self.routes.store(Arc::new(routes));
-        self.store.set_routes(&Arc::new(table), changed, Time::now());
-        for route in &*old {
-            if self.route_by_id(route.id).is_none() {
-                // Its preload task finds the route gone, and ends.
-                route.state.rewarm.notify_one();
-            }
+        routes
+    }
+
+    /// Does what follows from the differences between two versions of a route.
+    fn carry_over(&self, before: &Route, route: &Route) {
+        if before.options.watch != route.options.watch {
+            route.set_feed_state(FeedState::Connecting);
         }
-        for route in added {
-            if route.options.preload {
-                self.runtime.spawn(preload::keep_warm(self.myself.clone(), route.id, route.state.clone()));
-            }
-            self.runtime.spawn(route.check());
+        if before.id != route.id {
+            self.store.pass_on_counters(before.id, route.id);
+            route.note_purge("a reload changed what it loads");
+        } else if route.options.watch && !before.options.watch {
+            self.purge_route(route, "watch was turned on, and nothing tells what changed before");
+        } else if route.options.ttl < before.options.ttl {
+            route.state.rewarm.notify_one();
         }
     }
-}
 
-impl Route {
-    /// Logs what the origin says is wrong, without holding up start-up.
-    async fn check(self: Arc<Self>) {
-        let name = &self.options.name;
-        let _slot = self.loader.background_slot().await;
-        match tokio::time::timeout(self.options.origin.timeout, self.options.backend.check()).await {
-            Err(_) => error!("route {name}: backend {} does not answer", self.options.origin.name),
-            Ok(findings) => findings.into_iter().for_each(|finding| match finding {
-                Finding::Error(message) => error!("route {name}: {message}"),
-                Finding::Warning(message) => warn!("route {name}: {message}"),
-            }),
+    /// Starts the tasks that new routes need, and stops those that no route needs any more.
+    fn run_jobs(&self, routes: &[Arc<Route>]) {
+        let mut tasks = self.tasks.lock();
+        let mut before = std::mem::take(&mut *tasks);
+        for (position, route) in routes.iter().enumerate() {
+            let preload = route.options.preload.then_some(Job::Preload);
+            for job in [Job::Check, Job::Monitor].into_iter().chain(preload) {
+                let task = before.remove(&(route.id, job)).unwrap_or_else(|| {
+                    let (mut task, cache, route) = (JoinSet::new(), self.myself.clone(), route.clone());
+                    let _runtime = self.runtime.enter();
+                    match job {
+                        Job::Check => task.spawn(route.log_findings().map(Some)),
+                        Job::Monitor => {
+                            task.spawn(health::monitor(cache, route.id, PROBE_SPACING * position as u32))
+                        }
+                        Job::Preload => task.spawn(preload::keep_warm(cache, route.id)),
+                    };
+                    task
+                });
+                tasks.insert((route.id, job), task);
+            }
         }
     }
 }

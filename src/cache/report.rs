@@ -10,6 +10,7 @@ pub const LATENCY_BOUNDS: [f64; 14] =
 pub struct RouteReport {
     pub name: String,
     pub backend: String,
+    pub health: Health,
     pub hits: u64,
     /// Hits past `ttl`, within `stale`. They count as hits too.
     pub stale_hits: u64,
@@ -38,6 +39,38 @@ pub struct RouteReport {
     pub breaker_open: bool,
     pub preload: Option<PreloadReport>,
     pub feed: Option<FeedReport>,
+}
+
+/// One state for the whole route. Each state of trouble has its reason.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Health {
+    /// The origin or the feed has yet to answer for the first time.
+    #[default]
+    Connecting,
+    Ok,
+    OriginDown(String),
+    /// The origin answers, but refuses the route's loads.
+    Failing(String),
+    FeedDown(String),
+}
+
+impl Health {
+    pub fn name(&self) -> &'static str {
+        match self {
+            Health::Connecting => "connecting",
+            Health::Ok => "ok",
+            Health::OriginDown(_) => "origin_down",
+            Health::Failing(_) => "failing",
+            Health::FeedDown(_) => "feed_down",
+        }
+    }
+
+    pub fn reason(&self) -> Option<&str> {
+        match self {
+            Health::Connecting | Health::Ok => None,
+            Health::OriginDown(reason) | Health::Failing(reason) | Health::FeedDown(reason) => Some(reason),
+        }
+    }
 }
 
 /// Durations of origin requests.
@@ -117,20 +150,21 @@ pub struct FeedReport {
     pub purges: u64,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum FeedState {
     #[default]
     Connecting,
     Live,
-    Down,
+    /// With the reason.
+    Down(String),
 }
 
 impl FeedState {
-    pub fn name(self) -> &'static str {
+    pub fn name(&self) -> &'static str {
         match self {
             FeedState::Connecting => "connecting",
             FeedState::Live => "live",
-            FeedState::Down => "down",
+            FeedState::Down(_) => "down",
         }
     }
 }

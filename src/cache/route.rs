@@ -1,32 +1,37 @@
 //! A route at run time: its parts, its figures and its log.
 
+use std::fmt::Arguments;
 use std::num::NonZero;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use lru::LruCache;
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::Notify;
-use tracing::warn;
+use tracing::{info, warn};
 
+use super::health::OriginHealth;
 use super::loader::Loader;
 use super::{FeedReport, FeedState, PreloadReport, PreloadState, RouteOptions, RouteReport};
 use crate::clock::Time;
-use crate::origin::{self, Room};
-use crate::store::{RouteId, Rules, Totals};
+use crate::origin::{self, Fault, Room};
+use crate::store::{RouteId, Totals};
+use crate::throttle::Throttle;
 
-/// Each kind of trouble on a route is logged at most this often.
-const LOG_EVERY: Duration = Duration::from_secs(5);
+/// This many purges in a row are each logged. Of a longer stream, the log gives samples and the count.
+const PURGES_LOGGED_IN_FULL: u32 = 50;
 /// Keys whose last error `explain` can show.
 const REMEMBERED_ERRORS: NonZero<usize> = NonZero::new(256).unwrap();
 
 pub struct Route {
     pub options: RouteOptions,
     pub(super) id: RouteId,
-    pub(super) rules: Rules,
     pub(super) loader: Arc<Loader>,
+    /// Whether other routes load through the same backend.
+    pub(super) has_siblings: bool,
     pub(super) room: Room,
-    /// Survives a reload that leaves the route as it was.
+    /// Survives every reload that keeps the route's name.
     pub(super) state: Arc<RouteState>,
 }
 
@@ -34,6 +39,18 @@ pub(super) struct RouteState {
     tally: Mutex<Tally>,
     /// Asks for a preload pass ahead of its time.
     pub rewarm: Notify,
+    /// The feed's state again, for the store, which reads it on every hit.
+    pub feed_is_live: Arc<AtomicBool>,
+    // Each kind of message has a throttle of its own, so that one cannot hide another.
+    late_reads: Throttle,
+    outages: Throttle,
+    mistakes: Throttle,
+    failed_keys: Throttle,
+    purges: Throttle,
+    pub failed_probes: Throttle,
+    pub recoveries: Throttle,
+    pub failed_pages: Throttle,
+    pub malformed_json: Throttle,
 }
 
 /// What is counted away from the hit path. The store counts the rest.
@@ -42,8 +59,9 @@ pub(super) struct Tally {
     pub preload: PreloadReport,
     pub feed: FeedReport,
     pub errors: LruCache<Box<[u8]>, (Time, origin::Error)>,
-    /// For each topic: when it was last logged, and how many have been held back since.
-    logged: Vec<(&'static str, Instant, u64)>,
+    pub origin: OriginHealth,
+    /// When the preload began the first of the attempts that have all failed since.
+    pub preload_failing_since: Option<Instant>,
 }
 
 impl Route {
@@ -51,11 +69,13 @@ impl Route {
         self.state.tally.lock()
     }
 
-    pub fn feed_state(&self, state: FeedState) {
-        self.tally().feed.state = state;
+    pub fn set_feed_state(&self, state: FeedState) {
+        let mut tally = self.tally();
+        self.state.feed_is_live.store(state == FeedState::Live, Relaxed);
+        tally.feed.state = state;
     }
 
-    pub fn feed_lag(&self, lag: Duration) {
+    pub fn set_feed_lag(&self, lag: Duration) {
         self.tally().feed.lag = lag;
     }
 
@@ -63,7 +83,10 @@ impl Route {
     pub fn note_late(&self) {
         self.tally().counts.late += 1;
         let wait = humantime::format_duration(self.options.wait);
-        self.warn("late", format_args!("a read gave up after wait = {wait}; its load goes on"));
+        self.warn(
+            &self.state.late_reads,
+            format_args!("a read gave up after wait = {wait}; its load goes on"),
+        );
     }
 
     pub(super) fn note_error(&self, key: &[u8], error: &origin::Error) {
@@ -71,31 +94,26 @@ impl Route {
         tally.counts.errors += 1;
         tally.errors.put(key.into(), (Time::now(), error.clone()));
         drop(tally);
-        let topic = match error.fault {
-            origin::Fault::Outage => "outage",
-            origin::Fault::Mistake => "mistake",
-            origin::Fault::Key => "key",
+        let throttle = match error.fault {
+            Fault::Outage => &self.state.outages,
+            Fault::Mistake => &self.state.mistakes,
+            Fault::Key => &self.state.failed_keys,
         };
-        self.warn(topic, format_args!("cannot load {}: {error}", key.escape_ascii()));
+        self.warn(throttle, format_args!("cannot load {}: {error}", key.escape_ascii()));
     }
 
-    /// Logs `message`, unless its topic was logged a moment ago.
-    pub(super) fn warn(&self, topic: &'static str, message: std::fmt::Arguments<'_>) {
-        let mut tally = self.tally();
-        let held_back = match tally.logged.iter_mut().find(|(known, ..)| *known == topic) {
-            Some((_, when, held_back)) if when.elapsed() < LOG_EVERY => return *held_back += 1,
-            Some((_, when, held_back)) => {
-                *when = Instant::now();
-                std::mem::take(held_back)
-            }
-            None => {
-                tally.logged.push((topic, Instant::now(), 0));
-                0
-            }
-        };
-        drop(tally);
-        let more = if held_back > 0 { format!(" (and {held_back} more like it)") } else { String::new() };
-        warn!("route {}: {message}{more}", self.options.name);
+    pub(super) fn warn(&self, throttle: &Throttle, message: Arguments<'_>) {
+        if let Some(more) = throttle.admit() {
+            warn!("route {}: {message}{more}", self.options.name);
+        }
+    }
+
+    /// Logs that all of the route's entries were dropped, and has a preloaded route warmed again.
+    pub(super) fn note_purge(&self, cause: &str) {
+        self.state.rewarm.notify_one();
+        if let Some(more) = self.state.purges.admit() {
+            info!("purged route {}: {cause}{more}", self.options.name);
+        }
     }
 
     pub(super) fn keeps_warm(&self) -> bool {
@@ -104,7 +122,7 @@ impl Route {
 
     pub(super) fn report(&self, totals: &Totals) -> RouteReport {
         let stored = totals.routes.get(self.id.index()).cloned().unwrap_or_default();
-        let breaker_open = self.loader.breaker_is_open();
+        let health = self.health();
         let tally = self.tally();
         RouteReport {
             name: self.options.name.clone(),
@@ -117,7 +135,8 @@ impl Route {
             bytes: stored.bytes,
             evictions: stored.evictions,
             prefetch_used: stored.prefetch_used,
-            breaker_open,
+            health,
+            breaker_open: tally.origin.breaker.is_open(),
             preload: self.options.preload.then(|| tally.preload.clone()),
             feed: self.options.watch.then(|| tally.feed.clone()),
             ..tally.counts.clone()
@@ -132,8 +151,22 @@ impl RouteState {
             preload: PreloadReport::default(),
             feed: FeedReport::default(),
             errors: LruCache::sparse(REMEMBERED_ERRORS),
-            logged: Vec::new(),
+            origin: OriginHealth::default(),
+            preload_failing_since: None,
         };
-        Arc::new(RouteState { tally: Mutex::new(tally), rewarm: Notify::new() })
+        Arc::new(RouteState {
+            tally: Mutex::new(tally),
+            rewarm: Notify::new(),
+            feed_is_live: Arc::default(),
+            late_reads: Throttle::default(),
+            outages: Throttle::default(),
+            mistakes: Throttle::default(),
+            failed_keys: Throttle::default(),
+            purges: Throttle::with_burst(PURGES_LOGGED_IN_FULL),
+            failed_probes: Throttle::default(),
+            recoveries: Throttle::default(),
+            failed_pages: Throttle::default(),
+            malformed_json: Throttle::default(),
+        })
     }
 }

@@ -4,7 +4,7 @@ use tokio::sync::mpsc;
 use tokio::time::timeout;
 
 use super::{Cache, Route};
-use crate::origin::{Cursor, Error, Found, Scan};
+use crate::origin::{Cursor, Error, Found, Listed, Scan};
 use crate::store::Scope;
 
 impl Route {
@@ -29,10 +29,10 @@ impl Cache {
         let (cache, mut scan) = (self.shared(), Scan { key_prefix: prefix.into(), ..Scan::default() });
         self.runtime.spawn(async move {
             let scope = Scope::Prefix(scan.key_prefix.as_slice().into());
-            for route in cache.routes().iter().filter(|route| scope.may_touch(&route.rules)) {
+            for route in cache.routes().iter().filter(|route| scope.may_touch(route.id, &route.options.key)) {
                 loop {
                     let mut keys = Vec::new();
-                    let mut found = |key: &[u8], _| {
+                    let mut found = |key: &[u8], _: Listed<'_>| {
                         if key.starts_with(&scan.key_prefix)
                             && cache.route_for(key).is_some_and(|owner| owner.id == route.id)
                         {

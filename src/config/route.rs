@@ -236,15 +236,9 @@ fn reserve(text: &str, earlier: &[Route], memory: usize) -> values::Result<usize
     }
 }
 
-/// The route's settings as they are meant, not as they are spelled, and where its backend points.
+/// A hash of what the route loads. How long and how patiently it does so is no part of it.
 fn identity(options: &RouteOptions, source: &Source, backend: &Backend) -> u64 {
-    let RouteOptions { key, ttl, flags, max_size, wait, missing_ttl, stale, preload, watch, reserve, .. } =
-        options;
     let mut hasher = DefaultHasher::new();
-    (key, ttl, flags, max_size, wait, missing_ttl, stale, preload, watch, reserve).hash(&mut hasher);
-    (options.on_error as u8, options.publish, source, backend.location()).hash(&mut hasher);
-    for rule in &options.prefetch {
-        (&rule.key, rule.each.as_ref().map(ToString::to_string)).hash(&mut hasher);
-    }
+    (&options.key, options.flags, source, backend.location()).hash(&mut hasher);
     hasher.finish()
 }

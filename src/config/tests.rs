@@ -197,7 +197,8 @@ fn a_route_keeps_its_identity_until_it_or_its_origin_changes() {
     assert_eq!(changed("${MYSQL_URL}", "mysql://app@db/staging"), [true, false, false]);
     assert_eq!(changed("\"password\"", "[\"password\"]"), [true, false, false]);
     assert_eq!(changed("\"movies\"", "\"films\""), [false, true, true]);
-    assert_eq!(changed("\"7d\"", "\"1h\""), [false, false, true]);
+    assert_eq!(changed("\"7d\"", "\"1h\"\nwait = \"1s\"\nreserve = \"1MiB\""), [false; 3]);
+    assert_eq!(changed("\"str\"", "\"int\""), [false, true, false]);
 }
 
 #[test]

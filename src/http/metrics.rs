@@ -8,7 +8,7 @@ use prometheus_client::metrics::MetricType::{self, Counter, Gauge, Histogram, In
 use prometheus_client::registry::Registry;
 
 use super::snapshot::{Snapshot, VERSION};
-use crate::cache::{FeedState, LATENCY_BOUNDS, PreloadState, RouteReport};
+use crate::cache::{FeedState, Health, LATENCY_BOUNDS, PreloadState, RouteReport};
 
 pub use prometheus_text::CONTENT_TYPE;
 
@@ -21,7 +21,7 @@ fn count(value: impl Into<u64>) -> Option<f64> {
 
 #[rustfmt::skip]
 const OF_THE_CACHE: &[Metric<Snapshot>] = &[
-    ("ready", Gauge, "1 once the first preload of every route has ended.", |s| count(s.ready)),
+    ("ready", Gauge, "1 once every first preload has ended, or has failed for 10 s.", |s| count(s.ready)),
     ("uptime_seconds", Gauge, "Time since start-up.", |s| Some(s.uptime.as_secs_f64())),
     ("get_hits", Counter, "Keys read from memory.", |s| count(s.totals.counters.get_hits)),
     ("get_misses", Counter, "Keys read that were not in memory.", |s| count(s.totals.counters.get_misses)),
@@ -39,6 +39,8 @@ const OF_THE_CACHE: &[Metric<Snapshot>] = &[
 
 #[rustfmt::skip]
 const OF_A_ROUTE: &[Metric<RouteReport>] = &[
+    ("healthy", Gauge, "1 while the route's origin answers it and its feed, if any, is live.",
+        |r| count(r.health == Health::Ok)),
     ("hits", Counter, "Keys read from memory.", |r| count(r.hits)),
     ("stale_hits", Counter, "Hits past ttl, within stale.", |r| count(r.stale_hits)),
     ("misses", Counter, "Keys read that were not in memory.", |r| count(r.misses)),
@@ -50,7 +52,7 @@ const OF_A_ROUTE: &[Metric<RouteReport>] = &[
     ("absent", Counter, "Loads that found no such key.", |r| count(r.absent)),
     ("unchanged", Counter, "Revalidations that found the value unchanged.", |r| count(r.unchanged)),
     ("errors", Counter, "Loads that failed.", |r| count(r.errors)),
-    ("breaker_open", Gauge, "1 while the origin is taken to be down.", |r| count(r.breaker_open)),
+    ("breaker_open", Gauge, "1 while the route's loads fail at once.", |r| count(r.breaker_open)),
     ("items", Gauge, "Items in memory.", |r| count(r.items)),
     ("item_bytes", Gauge, "Memory held by items.", |r| count(r.bytes)),
     ("evictions", Counter, "Live items dropped to make room.", |r| count(r.evictions)),

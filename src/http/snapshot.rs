@@ -74,7 +74,8 @@ fn route_json(route: &RouteReport) -> Value {
         "items": route.items,
         "bytes": route.bytes,
         "evictions": route.evictions,
-        "breaker_open": route.breaker_open,
+        // Without the reason, which may name a key.
+        "state": route.health.name(),
         "preload": route.preload.as_ref().map(|pass| json!({ "state": pass.state.name(), "keys": pass.keys })),
         "feed": route.feed.as_ref().map(|feed| json!({ "state": feed.state.name(), "lag_ms": millis(feed.lag) })),
     })

@@ -113,12 +113,12 @@ function drawTiles({ cache }) {
     element("div", { class: "card" }, element("small", {}, label), element("b", {}, value), element("small", {}, note))));
 }
 
-function health({ breaker_open, preload, feed }) {
-  const moods = { done: "good", live: "good", loading: "warn", connecting: "warn", full: "warn" };
+function health({ state, preload, feed }) {
+  const moods = { ok: "good", done: "good", loading: "warn", connecting: "warn", full: "warn" };
   return [
-    breaker_open ? badge("bad", "origin down") : "",
+    badge(moods[state] ?? "bad", state.replace("_", " ")),
     preload ? badge(moods[preload.state] ?? "bad", `preload ${preload.state}, ${count(preload.keys)} keys`) : "",
-    feed ? badge(moods[feed.state] ?? "bad", `feed ${feed.state}, lag ${milliseconds(feed.lag_ms)}`) : "",
+    feed?.state === "live" ? badge("good", `feed live, lag ${milliseconds(feed.lag_ms)}`) : "",
   ];
 }
 

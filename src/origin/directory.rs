@@ -11,7 +11,7 @@ use async_trait::async_trait;
 use cap_std::fs::{Dir, File, Metadata, MetadataExt, OpenOptions, OpenOptionsExt};
 use nix::libc::{ELOOP, ENXIO, O_NOCTTY, O_NONBLOCK};
 
-use super::{Answer, Backend, Cursor, Error, Finding, Found, ObjectNames, Request, Room, Scan};
+use super::{Answer, Backend, Cursor, Error, Finding, Found, Listed, ObjectNames, Request, Room, Scan};
 use crate::clock::unix_time;
 
 /// The bytes that one load reads at a time.
@@ -205,13 +205,18 @@ impl Backend for DirectoryBackend {
         };
         let after = scan.after.as_ref().map(Cursor::to_text).unwrap_or_default();
         let page = blocking(move || folder.list(&prefix, &after)).await?;
-        page.values().for_each(|key| found(key, None));
+        page.values().for_each(|key| found(key, Listed::Key));
         Ok(page.into_keys().nth(PAGE_KEYS - 1).map(Cursor::from_text))
     }
 
     fn describe(&self, request: &Request) -> String {
         let path = self.0.names.object(&request.captures).map(|name| self.0.path.join(name));
         path.map_or(ObjectNames::NO_OBJECT.into(), |path| path.to_string_lossy().escape_debug().collect())
+    }
+
+    async fn probe(&self) -> Result<(), Error> {
+        let folder = self.0.clone();
+        blocking(move || folder.root().map(drop)).await
     }
 
     async fn check(&self) -> Vec<Finding> {

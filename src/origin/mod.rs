@@ -51,7 +51,7 @@ pub trait Backend: Send + Sync + 'static {
     /// Lists one page of the origin's keys, and returns where the next begins, if there is one.
     ///
     /// A backend that gets values along with its keys passes them on when `scan.with_values` is
-    /// set. For a key without one, the cache calls `load`.
+    /// set. For a key without one, the cache calls `load`, unless it holds the listed ETag.
     async fn scan(&self, scan: &Scan, room: &Room, found: &mut Found<'_>) -> Result<Option<Cursor>, Error> {
         let _ = (scan, room, found);
         Err(Error::mistake("this route's keys cannot be listed"))
@@ -60,6 +60,12 @@ pub trait Backend: Send + Sync + 'static {
     /// The statement or object that `load` would read, for `explain`. No credentials.
     fn describe(&self, request: &Request) -> String;
 
+    /// The cheapest request that fails if loads would. It shows the health of a route that loads
+    /// nothing, and tells an origin that hangs from one that is slow.
+    async fn probe(&self) -> Result<(), Error> {
+        Ok(())
+    }
+
     /// Tries the origin and reports what is wrong, for start-up and `larder check`.
     async fn check(&self) -> Vec<Finding> {
         Vec::new()
@@ -67,8 +73,15 @@ pub trait Backend: Send + Sync + 'static {
 }
 
 pub type Deliver<'a> = dyn FnMut(usize, Result<Answer, Error>) + Send + 'a;
-/// Takes a whole cache key, and its value if that is at hand.
-pub type Found<'a> = dyn FnMut(&[u8], Option<Value>) + Send + 'a;
+/// Takes a whole cache key, and what the listing knows of it.
+pub type Found<'a> = dyn FnMut(&[u8], Listed<'_>) + Send + 'a;
+
+pub enum Listed<'a> {
+    Key,
+    /// The version that a load would bring.
+    ETag(&'a str),
+    Value(Value),
+}
 
 #[derive(Clone, Debug)]
 pub struct Request {
@@ -154,4 +167,13 @@ pub enum Finding {
     Error(String),
     /// It works, but badly.
     Warning(String),
+}
+
+impl Finding {
+    pub fn log(&self, subject: &str) {
+        match self {
+            Finding::Error(message) => tracing::error!("{subject}: {message}"),
+            Finding::Warning(message) => tracing::warn!("{subject}: {message}"),
+        }
+    }
 }

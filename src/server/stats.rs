@@ -294,6 +294,10 @@ fn routes(context: &Context, stat: &mut Stat<'_>) {
         let name = escaped(route.name.as_bytes()).to_string();
         let mut field = |field: &str, value: &dyn Display| stat(&format!("{name}:{field}"), value);
         field("backend", &escaped(route.backend.as_bytes()));
+        field("state", &route.health.name());
+        if let Some(reason) = route.health.reason() {
+            field("reason", &reason.replace(char::is_control, " "));
+        }
         let figures = [
             ("hits", route.hits),
             ("stale_hits", route.stale_hits),

@@ -231,18 +231,19 @@ impl Load {
             Style::Value { cas, .. } => Style::Value { cas, last: false },
             style => style,
         };
-        if let Some(route) = &self.route {
+        let mut encode = |outcome: Outcome<'_>| reply::outcome(out, &style, key, outcome, now.time);
+        if let Some(route) = self.route.as_ref().filter(|_| matches!(landing, None | Some(Landing::Failed))) {
             if landing.is_none() {
                 route.note_late();
             }
-            if route.options.on_error == OnError::Error && matches!(landing, None | Some(Landing::Failed)) {
-                reply::outcome(out, &style, key, Outcome::OriginFailed, now.time);
+            if cache.store().read_cached(&self.flight, &self.read, now.time, &mut encode) {
+                return false;
+            } else if route.options.on_error == OnError::Error {
+                encode(Outcome::OriginFailed);
                 return matches!(style, Style::Value { .. });
             }
         }
-        cache.store().finish_read(&self.flight, &self.read, now.time, |outcome| {
-            reply::outcome(out, &style, key, outcome, now.time)
-        });
+        cache.store().finish_read(&self.flight, &self.read, now.time, encode);
         false
     }
 }

@@ -1,6 +1,7 @@
 //! Bulk invalidation. A ban is recorded at once, honoured by every lookup, and swept up later.
 
-use super::routes::{RouteId, RouteTable, Rules};
+use super::routes::{RouteId, RouteTable};
+use crate::template::Template;
 
 /// Each lookup in an unswept segment checks them all, so callers wait beyond this many.
 pub const MAX_BANS: usize = 128;
@@ -27,12 +28,12 @@ impl Scope {
     }
 
     /// Whether it could cover any key of a route.
-    pub fn may_touch(&self, rules: &Rules) -> bool {
-        let literal = rules.key.prefix().as_bytes();
+    pub fn may_touch(&self, route: RouteId, key: &Template) -> bool {
+        let literal = key.prefix().as_bytes();
         match self {
             Scope::Everything | Scope::Misrouted => true,
             Scope::Prefix(prefix) => prefix.starts_with(literal) || literal.starts_with(prefix),
-            Scope::Route(banned) => rules.id == *banned,
+            Scope::Route(banned) => route == *banned,
         }
     }
 }

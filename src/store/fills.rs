@@ -47,7 +47,7 @@ pub enum Fetched {
 
 pub struct Fills {
     flights: HashMap<Arc<[u8]>, Arc<Flight>>,
-    /// Until when each key is known to be absent, and the number of the last ban at the time.
+    /// When each key was found absent, and the number of the last ban at the time.
     absences: LruCache<Arc<[u8]>, (Time, u64)>,
     /// When each key's rules last fired. A collision costs only a prefetch.
     fired: LruCache<u64, Time>,
@@ -106,6 +106,11 @@ impl Fills {
         self.flights.contains_key(key.bytes)
     }
 
+    /// Whether loading the cached key again has just failed.
+    pub fn is_refresh_paused(&mut self, key: Key<'_>, now: Time) -> bool {
+        self.refresh_paused.get(&key.hash).is_some_and(|&until| now < until)
+    }
+
     fn charge_notes(&mut self) {
         self.notes.set((self.absences.len() + self.fired.len() + self.refresh_paused.len()) * NOTE_BYTES);
     }
@@ -126,8 +131,10 @@ impl Fills {
 impl Shard {
     /// Until when the origin is remembered to have no such key.
     pub(super) fn absent_until(&mut self, key: Key<'_>, now: Time) -> Option<Time> {
-        let &(until, ban) = self.fills.absences.get(key.bytes)?;
-        (now < until && ban == self.bans.latest()).then_some(until)
+        let &(since, ban) = self.fills.absences.get(key.bytes)?;
+        let rules = self.routes.resolve(key.bytes)?;
+        let until = since.plus(rules.missing_ttl?);
+        (now < until && ban == self.bans.latest() && !rules.distrusts(since, now)).then_some(until)
     }
 
     /// Joins the key's flight or starts one, unless the key is remembered to be absent.
@@ -142,10 +149,10 @@ impl Shard {
         if self.absent_until(key, now).is_some() {
             return None;
         }
-        let ttl = self.routes.get(route)?.ttl;
+        let rules = self.routes.get(route)?;
         // A load that has taken longer than `ttl` may bring a value too old for this reader.
         if let Some(flight) =
-            self.fills.flights.get(key.bytes).filter(|flight| now < flight.started.plus(ttl))
+            self.fills.flights.get(key.bytes).filter(|flight| now < flight.started.plus(rules.ttl))
         {
             if purpose == Purpose::Demand {
                 let counters = &mut self.route_counters[route.index()];
@@ -161,6 +168,7 @@ impl Shard {
             key: key.bytes.into(),
             hash: key.hash,
             route,
+            rules: rules.clone(),
             purpose,
             started: now,
             etag: Default::default(),
@@ -185,13 +193,13 @@ impl Shard {
         now: Time,
         errands: &mut Errands,
     ) {
-        let paused = self.fills.refresh_paused.get(&key.hash).is_some_and(|&until| now < until);
-        if !paused && !self.fills.is_loading(key) {
+        if !self.fills.is_refresh_paused(key, now) && !self.fills.is_loading(key) {
             self.revalidate(key, at, routing.route, Purpose::Refresh, now, errands);
         }
     }
 
-    fn revalidate(
+    /// Joins or starts a load that asks the origin whether the record at `at` is still current.
+    pub(super) fn revalidate(
         &mut self,
         key: Key<'_>,
         at: Location,
@@ -263,7 +271,8 @@ impl Shard {
     ) -> Option<Landing> {
         let key = flight.key();
         let current = self.fills.take_if_current(flight);
-        let Some(rules) = self.routes.get(flight.route) else { return Some(Landing::Failed) };
+        let old = if current { self.find(key, now).ok() } else { None };
+        let rules = self.routes.get(flight.route).unwrap_or(&flight.rules);
         let routing = match flight.purpose {
             Purpose::Warm => rules.spread_routing(key.hash, flight.started),
             Purpose::Prefetch { .. } if !flight.is_wanted() => {
@@ -271,14 +280,15 @@ impl Shard {
             }
             _ => rules.routing(Source::Origin, flight.started),
         };
-        let (flags, expires, missing_ttl) = (rules.flags, rules.latest_expiry(&routing), rules.missing_ttl);
-        let old = if current { self.find(key, now).ok() } else { None };
+        let client_expiry = old.map_or(Time::NEVER, |at| rules.client_expiry(self.log.record(at)));
+        let expires = rules.latest_expiry(&routing).min(client_expiry);
+        let (flags, remembers_absence) = (rules.flags, rules.missing_ttl.is_some());
         if current && !matches!(fetched, Fetched::Failed) {
             self.fills.tell_watches(key, flight.route);
         }
         let (value, stored) = match fetched {
             Fetched::Failed => {
-                if flight.purpose == Purpose::Refresh {
+                if old.is_some() {
                     self.fills.refresh_paused.put(key.hash, now.plus(REFRESH_RETRY_AFTER));
                     self.fills.charge_notes();
                 }
@@ -288,10 +298,8 @@ impl Shard {
                 if let Some(at) = old.filter(|&at| self.source_at(at) != Some(Source::Placeholder)) {
                     self.remove(key.hash, at);
                 }
-                if let Some(ttl) = missing_ttl.filter(|_| current) {
-                    self.fills
-                        .absences
-                        .put(flight.key.clone(), (flight.started.plus(ttl), self.bans.latest()));
+                if remembers_absence && current {
+                    self.fills.absences.put(flight.key.clone(), (flight.started, self.bans.latest()));
                     self.fills.charge_notes();
                 }
                 return Some(Landing::Absent);
@@ -305,10 +313,7 @@ impl Shard {
                     flight.claimed.store(false, Relaxed);
                     return (!current && !flight.is_wanted()).then_some(Landing::Failed);
                 };
-                let record = self.log.record_mut(at);
-                record.set_routing(routing);
-                record.set(Mark::Won, false);
-                self.set_expiry(at, expires);
+                self.renew(at, routing);
                 (self.log.value(self.log.record(at)).to_value(), Some(at))
             }
             Fetched::Found { value, etag } => {
@@ -344,6 +349,15 @@ impl Shard {
         };
         let _tail = self.shared.memory.orphans.charge(value.tail.capacity());
         Some(Landing::Found(Loaded { value, flags, cas, fresh_until: routing.fresh_until, _tail }))
+    }
+
+    /// Gives a loaded record a new `ttl`, because its origin says that it has not changed.
+    pub(super) fn renew(&mut self, at: Location, routing: Routing) {
+        let record = self.log.record_mut(at);
+        let expires = self.routes.get(routing.route).map_or(Time::NEVER, |rules| rules.client_expiry(record));
+        record.set_routing(routing);
+        record.set(Mark::Won, false);
+        self.set_expiry(at, expires);
     }
 
     pub(super) fn source_at(&self, at: Location) -> Option<Source> {

@@ -10,7 +10,7 @@ use std::task::{Poll, Waker};
 use parking_lot::Mutex;
 
 use super::Key;
-use super::routes::RouteId;
+use super::routes::{RouteId, Rules};
 use crate::clock::Time;
 use crate::command::{Cas, Item};
 use crate::memory::{Charge, Value};
@@ -31,6 +31,8 @@ pub struct Flight {
     pub(super) key: Arc<[u8]>,
     pub(super) hash: u64,
     pub route: RouteId,
+    /// As they were at the start, so that its readers are answered even if a reload removes the route.
+    pub(super) rules: Arc<Rules>,
     pub purpose: Purpose,
     /// Before the origin was asked, so `ttl` counts from here.
     pub(super) started: Time,

@@ -17,6 +17,7 @@ mod log;
 mod policy;
 mod read;
 mod record;
+mod reload;
 mod routes;
 mod shard;
 mod shared;
@@ -36,7 +37,7 @@ pub use self::flight::{Errands, Flight, Landing, Loaded, Purpose, Trigger};
 pub use self::inspect::{Entry, ListCursor, Pending};
 pub use self::policy::Policy;
 pub use self::record::Source;
-pub use self::routes::{Prefetches, RouteId, RouteTable, Rules};
+pub use self::routes::{Prefetches, RouteId, RouteTable, Rules, Watch};
 use self::shard::Shard;
 use self::shared::Shared;
 pub use self::shared::Stamp;
@@ -185,6 +186,19 @@ impl Store {
         }
     }
 
+    /// Answers a read whose flight failed or is late with the key's cached value. Returns whether
+    /// there was one.
+    pub fn read_cached(
+        &self,
+        flight: &Flight,
+        read: &Read,
+        now: Time,
+        reply: impl FnOnce(Outcome<'_>),
+    ) -> bool {
+        self.flush_if_due(now);
+        self.shard(flight.key()).read_cached(flight.key(), read, now, reply)
+    }
+
     /// Presents an origin's answer, stores it if the flight is still current, and wakes its waiters.
     pub fn land(&self, flight: &Arc<Flight>, fetched: Fetched, now: Time, errands: &mut Errands) {
         self.flush_if_due(now);
@@ -257,19 +271,6 @@ impl Store {
         if Time(self.flush_at.load(Relaxed)) <= now {
             self.ban(&Scope::Everything, now);
             self.flush_at.store(Time::NEVER.0, Relaxed);
-        }
-    }
-
-    /// Changes the routes. If `drop_misrouted`, entries whose route is another one now are dropped.
-    pub fn set_routes(&self, routes: &Arc<RouteTable>, drop_misrouted: bool, now: Time) {
-        for shard in &self.shards {
-            let mut shard = shard.lock();
-            let ids = shard.route_counters.len().max(routes.id_limit());
-            shard.route_counters.resize(ids, RouteCounters::default());
-            shard.routes = routes.clone();
-            if drop_misrouted {
-                shard.ban(&Scope::Misrouted, now);
-            }
         }
     }
 

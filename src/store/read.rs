@@ -13,6 +13,21 @@ use crate::clock::{Time, Ttl};
 use crate::command::{Cas, Item, Outcome, Read, Recache};
 use crate::memory::ValueRef;
 
+/// What a record that was found means for a read.
+enum Verdict {
+    Hit,
+    /// It is a placeholder, or is marked stale.
+    NoValue,
+    /// Its route's feed is down, so the read waits for this load.
+    Revalidating(Arc<Flight>),
+}
+
+/// Whether a routed record can answer this read at all.
+#[inline]
+fn is_value(record: &Record, routing: &Routing, read: &Read) -> bool {
+    routing.source != Source::Placeholder && (read.meta || !record.is(Mark::Stale))
+}
+
 impl Shard {
     /// Answers through `reply`, or returns the load to wait for.
     #[inline]
@@ -27,7 +42,13 @@ impl Shard {
         let miss = match self.find(key, now) {
             Ok(at) => {
                 let routing = self.log.record(at).routing();
-                if routing.is_none_or(|routing| self.routed_hit(key, at, routing, read, now, errands)) {
+                let verdict = match routing {
+                    None => Verdict::Hit,
+                    Some(routing) => self.routed_hit(key, at, routing, read, now, errands),
+                };
+                if let Verdict::Revalidating(flight) = verdict {
+                    return Some(flight);
+                } else if matches!(verdict, Verdict::Hit) {
                     *if read.touch.is_some() {
                         &mut self.counters.touch_hits
                     } else {
@@ -57,12 +78,20 @@ impl Shard {
         read: &Read,
         now: Time,
         errands: &mut Errands,
-    ) -> bool {
-        let Some((rules, lead)) = self.routes.with_lead(routing.route) else { return false };
-        if routing.source == Source::Placeholder || (!read.meta && self.log.record(at).is(Mark::Stale)) {
-            return false;
+    ) -> Verdict {
+        let Some((rules, lead)) = self.routes.with_lead(routing.route) else { return Verdict::NoValue };
+        if !is_value(self.log.record(at), &routing, read) {
+            return Verdict::NoValue;
         }
         let prefetch = rules.prefetch;
+        if rules.distrusts(routing.since, now)
+            && !self.fills.is_refresh_paused(key, now)
+            && let Some(flight) = self.revalidate(key, at, routing.route, Purpose::Demand, now, errands)
+        {
+            self.counters.get_misses += 1;
+            self.route_counters[routing.route.index()].misses += 1;
+            return Verdict::Revalidating(flight);
+        }
         let counters = &mut self.route_counters[routing.route.index()];
         counters.hits += 1;
         if routing.source == Source::Prefetch {
@@ -76,7 +105,7 @@ impl Shard {
         if prefetch != Prefetches::Nothing && !read.peek {
             self.fire_rules(key, at, 0, now, errands);
         }
-        true
+        Verdict::Hit
     }
 
     fn miss(
@@ -133,6 +162,10 @@ impl Shard {
         }
         let before = read.touch.map(|ttl| {
             let before = self.item(at, now).expires;
+            if now.after(ttl) < self.log.record(at).expires() {
+                // A refresh that landed after the new expiry would bring the key back.
+                self.fills.cancel(key, &self.routes);
+            }
             self.set_expiry(at, now.after(ttl));
             before
         });
@@ -183,12 +216,26 @@ impl Shard {
             // Some clients delete this way.
             self.fills.cancel(key, &self.routes);
         }
-        let Some(at) = self.find_fresh(key, now) else {
+        let Ok(at) = self.find(key, now) else {
             self.counters.touch_misses += 1;
             return reply(Outcome::NotFound);
         };
         self.counters.touch_hits += 1;
         self.serve(key, at, &Read { touch: Some(ttl), wants_cas, ..Read::default() }, now, reply);
+    }
+
+    /// Answers a read whose load failed or is late with the value that is cached, if there is one.
+    pub(super) fn read_cached(
+        &mut self,
+        key: Key<'_>,
+        read: &Read,
+        now: Time,
+        reply: impl FnOnce(Outcome<'_>),
+    ) -> bool {
+        let answers =
+            |record: &Record| record.routing().is_none_or(|routing| is_value(record, &routing, read));
+        let found = self.find(key, now).ok().filter(|&at| answers(self.log.record(at)));
+        found.map(|at| self.serve(key, at, read, now, reply)).is_some()
     }
 
     /// Answers a read that waited for a load, which brought nothing if `landing` is `None`.

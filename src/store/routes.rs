@@ -1,13 +1,15 @@
 //! What the store needs to know of routes: which one a key belongs to, and how long values last.
 
 use std::cmp::Reverse;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use super::record::{Routing, Source};
+use super::record::{Record, Routing, Source};
 use crate::clock::{Time, Ttl};
 use crate::template::Template;
 
-/// A route's number. A route that changes gets a new one.
+/// A route's number. A route gets a new one when what it loads changes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct RouteId(pub u16);
 
@@ -31,6 +33,15 @@ pub struct Rules {
     pub flags: u32,
     pub reserve: usize,
     pub prefetch: Prefetches,
+    pub watch: Option<Watch>,
+}
+
+/// How far the entries of a watched route are trusted.
+#[derive(Clone, Debug)]
+pub struct Watch {
+    pub feed_is_live: Arc<AtomicBool>,
+    /// While the feed is not live, an entry that is older than this is revalidated before it is served.
+    pub feed_down_ttl: Duration,
 }
 
 /// What a route's prefetch rules need when one of its keys is read.
@@ -53,6 +64,24 @@ impl Rules {
             flags: 0,
             reserve: 0,
             prefetch: Prefetches::Nothing,
+            watch: None,
+        }
+    }
+
+    /// Whether what was current as of `since` may have changed without the route's feed telling.
+    #[inline]
+    pub(super) fn distrusts(&self, since: Time, now: Time) -> bool {
+        (self.watch.as_ref())
+            .is_some_and(|watch| !watch.feed_is_live.load(Relaxed) && since.plus(watch.feed_down_ttl) <= now)
+    }
+
+    /// The expiry of a loaded record if a client has brought it forward, or else never.
+    pub(super) fn client_expiry(&self, record: &Record) -> Time {
+        match record.routing() {
+            Some(routing) if routing.is_loaded() && record.expires() < self.latest_expiry(&routing) => {
+                record.expires()
+            }
+            _ => Time::NEVER,
         }
     }
 
@@ -87,36 +116,79 @@ impl Rules {
     }
 }
 
+/// The routes in force. It is the only place that decides which route a key belongs to.
 #[derive(Debug, Default)]
 pub struct RouteTable {
-    /// The most literal first.
-    routes: Vec<Rules>,
+    /// The most literal first, which is their order of precedence.
+    routes: Vec<Arc<Rules>>,
     /// By id: the position in `routes`, and the refresh lead.
     by_id: Vec<Option<(usize, Ttl)>>,
+    /// The text before each template's first capture, so that a key meets only the routes that it could match.
+    prefixes: Trie,
+}
+
+#[derive(Debug, Default)]
+struct Trie {
+    /// The positions of the routes whose prefix ends here, in rising order.
+    routes: Vec<usize>,
+    /// The bytes that can follow, each with the child at the same index.
+    bytes: Vec<u8>,
+    children: Vec<Trie>,
+}
+
+impl Trie {
+    #[inline]
+    fn index_of(&self, byte: u8) -> Option<usize> {
+        self.bytes.iter().position(|&known| known == byte)
+    }
+
+    fn insert(&mut self, prefix: &[u8], position: usize) {
+        let Some((&byte, rest)) = prefix.split_first() else { return self.routes.push(position) };
+        let index = self.index_of(byte).unwrap_or_else(|| {
+            self.bytes.push(byte);
+            self.children.push(Trie::default());
+            self.bytes.len() - 1
+        });
+        self.children[index].insert(rest, position);
+    }
 }
 
 impl RouteTable {
     pub fn new(mut routes: Vec<Rules>) -> RouteTable {
         routes.sort_by_key(|rules| Reverse(rules.key.literal_len()));
         let mut by_id = vec![None; routes.iter().map(|rules| rules.id.index() + 1).max().unwrap_or(0)];
+        let mut prefixes = Trie::default();
         for (position, rules) in routes.iter().enumerate() {
             by_id[rules.id.index()] = Some((position, rules.refresh_lead()));
+            prefixes.insert(rules.key.prefix().as_bytes(), position);
         }
-        RouteTable { routes, by_id }
+        RouteTable { routes: routes.into_iter().map(Arc::new).collect(), by_id, prefixes }
     }
 
     #[inline]
     pub fn resolve(&self, key: &[u8]) -> Option<&Rules> {
-        self.routes.iter().find(|rules| rules.key.matches(key))
+        if self.routes.is_empty() { None } else { self.search(key) }
+    }
+
+    fn search(&self, key: &[u8]) -> Option<&Rules> {
+        let (mut node, mut bytes, mut best) = (&self.prefixes, key.iter(), self.routes.len());
+        loop {
+            let mut better = node.routes.iter().copied().take_while(|&position| position < best);
+            best = better.find(|&position| self.routes[position].key.matches(key)).unwrap_or(best);
+            match bytes.next().and_then(|&byte| node.index_of(byte)) {
+                Some(index) => node = &node.children[index],
+                None => return self.routes.get(best).map(Arc::as_ref),
+            }
+        }
     }
 
     #[inline]
-    pub fn get(&self, id: RouteId) -> Option<&Rules> {
+    pub fn get(&self, id: RouteId) -> Option<&Arc<Rules>> {
         self.with_lead(id).map(|(rules, _)| rules)
     }
 
     #[inline]
-    pub(super) fn with_lead(&self, id: RouteId) -> Option<(&Rules, Ttl)> {
+    pub(super) fn with_lead(&self, id: RouteId) -> Option<(&Arc<Rules>, Ttl)> {
         self.by_id.get(id.index()).copied().flatten().map(|(position, lead)| (&self.routes[position], lead))
     }
 
@@ -126,6 +198,33 @@ impl RouteTable {
 
     #[inline]
     pub(super) fn owner(&self, id: RouteId) -> RouteId {
-        self.get(id).map_or(RouteId::NONE, Rules::owner)
+        self.get(id).map_or(RouteId::NONE, |rules| rules.owner())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_key_belongs_to_the_most_literal_template_that_matches() {
+        let mut rng = fastrand::Rng::with_seed(5);
+        let mut text = |longest| -> String {
+            (0..rng.usize(..=longest)).map(|_| rng.choice(['a', 'b', '1']).unwrap()).collect()
+        };
+        let mut routed = 0;
+        for _ in 0..200 {
+            let templates = (1..=8).map(|id| {
+                let kind = if id % 2 == 0 { "{n:int}" } else { "{n}" };
+                Rules::new(RouteId(id), [text(3), text(2)].join(kind).parse().unwrap(), Duration::ZERO)
+            });
+            let table = RouteTable::new(templates.collect());
+            for key in (0..50).map(|_| text(6)) {
+                let expected = table.routes.iter().find(|rules| rules.key.matches(key.as_bytes()));
+                assert_eq!(table.resolve(key.as_bytes()).map(|r| r.id), expected.map(|r| r.id), "{key}");
+                routed += usize::from(expected.is_some());
+            }
+        }
+        assert!(routed > 1000, "{routed}");
     }
 }

@@ -9,7 +9,7 @@ use foldhash::HashSet;
 
 use super::ban::Scope;
 use super::record::{Attributes, Source};
-use super::routes::{RouteId, RouteTable};
+use super::routes::{RouteId, RouteTable, Rules};
 use super::shard::Shard;
 use super::{Key, Store};
 use crate::clock::Time;
@@ -57,6 +57,12 @@ impl PageTicket<'_> {
         self.store.flush_if_due(now);
         self.store.shard(key).preload(self.id, &PageRow { key, value, since: self.since, may_grow }, now)
     }
+
+    /// Gives a cached key a new `ttl` if the listing shows the ETag that it was loaded with.
+    pub fn renew(&self, key: Key<'_>, etag: &str, now: Time) -> bool {
+        self.store.flush_if_due(now);
+        self.store.shard(key).renew_listed(self.id, key, etag, self.since, now).is_some()
+    }
 }
 
 impl Drop for PageTicket<'_> {
@@ -90,7 +96,7 @@ impl PageWatch {
 
     pub fn note_ban(&mut self, scope: &Scope, routes: &RouteTable) {
         match (routes.get(self.route), scope, &mut self.changed) {
-            (Some(rules), ..) if !scope.may_touch(rules) => {}
+            (Some(rules), ..) if !scope.may_touch(rules.id, &rules.key) => {}
             (Some(rules), Scope::Prefix(prefix), Some(Changes { purged, .. }))
                 if prefix.len() > rules.key.prefix().len() && purged.len() < MAX_PURGED =>
             {
@@ -115,21 +121,36 @@ struct PageRow<'a> {
 }
 
 impl Shard {
+    /// The rules of a key that the ticket `watch` may store, or else why it may not.
+    fn admit_listed(&self, watch: u64, key: Key<'_>) -> Result<&Rules, Preloaded> {
+        let watch = self.fills.watches.iter().find(|other| other.id == watch);
+        let Some(PageWatch { route, changed: Some(changed), .. }) = watch else {
+            return Err(Preloaded::Void);
+        };
+        let rules = self.routes.resolve(key.bytes).filter(|rules| rules.id == *route);
+        rules.filter(|_| !changed.cover(key) && !self.fills.is_loading(key)).ok_or(Preloaded::Skipped)
+    }
+
+    fn renew_listed(&mut self, watch: u64, key: Key<'_>, etag: &str, since: Time, now: Time) -> Option<()> {
+        let routing = self.admit_listed(watch, key).ok()?.spread_routing(key.hash, since);
+        let at = self.find(key, now).ok()?;
+        let record = self.log.record(at);
+        let is_same = record.is_loaded() && !etag.is_empty() && record.etag() == etag.as_bytes();
+        is_same.then(|| self.renew(at, routing))
+    }
+
     /// Stores one key of a page that was read under the ticket `watch`.
     fn preload(&mut self, watch: u64, row: &PageRow<'_>, now: Time) -> Preloaded {
         let key = row.key;
-        let watch = self.fills.watches.iter().find(|other| other.id == watch);
-        let Some(PageWatch { route, changed: Some(changed), .. }) = watch else { return Preloaded::Void };
-        let Some(rules) = self.routes.resolve(key.bytes).filter(|rules| rules.id == *route) else {
-            return Preloaded::Skipped;
-        };
-        if changed.cover(key) || self.fills.is_loading(key) {
-            return Preloaded::Skipped;
-        }
-        let routing = rules.spread_routing(key.hash, row.since);
-        let (flags, expires) = (rules.flags, rules.latest_expiry(&routing));
-        let mut attributes = Attributes { flags, expires, routing: Some(routing), ..Attributes::default() };
         let old = self.find(key, now).ok();
+        let rules = match self.admit_listed(watch, key) {
+            Ok(rules) => rules,
+            Err(refusal) => return refusal,
+        };
+        let routing = rules.spread_routing(key.hash, row.since);
+        let client_expiry = old.map_or(Time::NEVER, |at| rules.client_expiry(self.log.record(at)));
+        let (flags, expires) = (rules.flags, rules.latest_expiry(&routing).min(client_expiry));
+        let mut attributes = Attributes { flags, expires, routing: Some(routing), ..Attributes::default() };
         match old {
             Some(at) if self.source_at(at) == Some(Source::Client) => return Preloaded::Skipped,
             Some(at) if !row.may_grow && row.value.len() > self.log.value(self.log.record(at)).len() => {

@@ -33,8 +33,13 @@ def test_only_changed_routes_lose_their_entries(start_larder, tmp_path):
     assert [wire.get(key) for key in keys] == [b"mine", b"old", b"old", b"old", None]
 
     (tmp_path / "x").write_text("new")
-    reload(larder, files(tmp_path, ("added", "1h"), ("changed", "2h"), ("kept", "60m")))
+    reload(larder, files(tmp_path, ("added", "1h"), ("kept", "2h"), ("changed", "1h")) + "flags = 1")
     assert [wire.get(key) for key in keys] == [b"mine", b"old", b"new", None, b"new"]
+    assert "purged route changed: a reload changed what it loads" in larder.log
+    assert larder.route_stat("changed", "loads") == larder.route_stat("changed", "misses") == 2
+
+    reload(larder, files(tmp_path, ("kept", "1s")))
+    eventually(lambda: wire.get("kept:x") == b"new")
 
 
 def test_a_backend_that_moves_takes_its_routes_along(start_larder, tmp_path):

@@ -14,9 +14,20 @@ const NEARLY: Duration = Duration::from_secs(35);
 
 fn routed(options: StoreOptions) -> Store {
     let store = Store::new(StoreOptions { threads: 1, ..options });
-    let rules = Rules::new(ROUTE, "k:{id:int}".parse().unwrap(), TTL);
-    store.set_routes(&Arc::new(RouteTable::new(vec![rules])), false, START);
+    set_route(&store, |_| {});
     store
+}
+
+fn set_route(store: &Store, adjust: impl FnOnce(&mut Rules)) {
+    let mut rules = Rules::new(ROUTE, "k:{id:int}".parse().unwrap(), TTL);
+    adjust(&mut rules);
+    store.set_routes(&Arc::new(RouteTable::new(vec![rules])), false, START);
+}
+
+fn is_cached(store: &Store, key: &str, now: Time) -> bool {
+    let mut cached = false;
+    store.inspect(store.key(key.as_bytes()), false, now, |entry| cached = entry.is_some());
+    cached
 }
 
 /// The load that a read starts or joins, whether or not it waits for it.
@@ -104,4 +115,52 @@ fn loads_stay_near_the_limit_when_nothing_can_be_evicted_for_them() {
     let admitted: Vec<_> = (0..64).map_while(|_| room.reserve(8 * MIB).now_or_never()).collect();
     assert!(admitted.len() > 1 && store.memory().used() < LIMIT + LIMIT / 20);
     assert_eq!(room.max_size(), LIMIT / 4);
+}
+
+#[test]
+fn a_refresh_does_not_undo_an_expiry_that_a_client_brought_forward() {
+    let (now, second) = (START.plus(NEARLY), Duration::from_secs(1));
+    for (left, answer) in itertools::iproduct!([0, 2], [found, || Fetched::Unchanged]) {
+        let (store, ttl) = (routed(StoreOptions::default()), Ttl::of(left * second));
+        load(&store, "k:1");
+        let first = load_for(&store, "k:1", Read { touch: Some(ttl), ..Read::default() }, now).unwrap();
+        store.land(&first, answer(), now, &mut Errands::default());
+        if left > 0 {
+            let next = load_for(&store, "k:1", Read::default(), now).unwrap();
+            store.land(&next, answer(), now, &mut Errands::default());
+            assert!(is_cached(&store, "k:1", now.plus(second)));
+        }
+        assert!(!is_cached(&store, "k:1", now.after(ttl)), "{left}");
+    }
+}
+
+#[test]
+fn a_touch_keeps_a_value_that_is_served_as_stale() {
+    let (store, now) = (routed(StoreOptions::default()), START.plus(2 * TTL));
+    set_route(&store, |rules| rules.stale = 2 * TTL);
+    load(&store, "k:1");
+    let touch = Command::Touch { ttl: Ttl::FOREVER, wants_cas: false };
+    assert!(run(&store, "k:1", touch, now, |outcome| matches!(outcome, Outcome::Found(_))));
+    assert!(is_cached(&store, "k:1", now));
+    assert!(!is_cached(&store, "k:1", now.plus(TTL)));
+}
+
+#[test]
+fn entries_that_outlive_a_reload_follow_its_ttl_and_stale() {
+    let store = routed(StoreOptions::default());
+    load(&store, "k:1");
+    assert!(set(&store, "k:2", 1));
+    set_route(&store, |rules| (rules.ttl, rules.stale) = (TTL / 4, TTL / 4));
+    let cached_after = |span| ["k:1", "k:2"].map(|key| is_cached(&store, key, START.plus(span)));
+    assert_eq!([TTL / 8, TTL / 4, TTL / 2].map(cached_after), [[true, true], [true, false], [false, false]]);
+}
+
+#[test]
+fn a_reserve_that_a_reload_adds_protects_the_entries_that_are_there() {
+    let store = routed(StoreOptions { memory: 8 * MIB, ..StoreOptions::default() });
+    fill(&store, "k:", 5000, 100);
+    set_route(&store, |rules| rules.reserve = 2 * MIB);
+    fill(&store, "flood", 30_000, 1000);
+    assert_eq!(surviving(&store, "k:", 5000), 5000);
+    store.check_invariants();
 }

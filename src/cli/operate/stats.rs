@@ -135,6 +135,9 @@ fn describe(server: &str, now: &Snapshot, earlier: Option<&Snapshot>) -> String 
             route_row(name, &Counters { now, earlier })
         });
         text += &format!("\n{}\n", table(&header, |column| (1..header.len() - 1).contains(&column), rows));
+        for (name, figures) in &now.routes {
+            text.extend(figures.word("reason").map(|reason| format!("  {name}: {reason}\n")));
+        }
     }
     match now.hot_keys.as_deref() {
         None => {}
@@ -154,11 +157,10 @@ fn route_row(name: &str, route: &Counters) -> Vec<String> {
         micros => format!("{:?}", Duration::from_micros(micros)),
     };
     let state = [
-        (figures.number("breaker_open") > 0).then(|| "origin down".into()),
+        figures.word("state").map(|state| state.replace('_', " ")),
         figures.word("preload_state").map(|state| format!("preload {state}")),
-        figures
-            .word("feed_state")
-            .map(|state| format!("feed {state}, lag {}ms", figures.number("feed_lag_ms"))),
+        (figures.word("feed_state") == Some("live"))
+            .then(|| format!("feed live, lag {}ms", figures.number("feed_lag_ms"))),
     ];
     vec![
         name.into(),

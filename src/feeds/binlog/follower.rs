@@ -10,7 +10,7 @@ use futures_util::FutureExt;
 use mysql_async::binlog::EventType;
 use mysql_async::binlog::events::Event;
 use tokio::time::{Instant, sleep, timeout_at};
-use tracing::{debug, error, info, warn};
+use tracing::{error, info, warn};
 
 use super::Watched;
 use super::changes::Changes;
@@ -46,7 +46,6 @@ struct Follower {
     attempts: u32,
     retry: Duration,
     last_complaint: Option<Instant>,
-    last_purge_logged: Option<Instant>,
 }
 
 pub async fn follow(cache: Arc<Cache>, database: Arc<Database>, routes: Vec<Watched>) {
@@ -58,7 +57,6 @@ pub async fn follow(cache: Arc<Cache>, database: Arc<Database>, routes: Vec<Watc
         attempts: 0,
         retry: FIRST_RETRY,
         last_complaint: None,
-        last_purge_logged: None,
     };
     let mut decoder = None;
     loop {
@@ -109,7 +107,7 @@ impl Follower {
                 .unwrap_or_else(|_| Err(Broken::gap("the driver failed on an event")))?;
             let caught_up = event.header().event_type() == Ok(EventType::HEARTBEAT_EVENT);
             if caught_up && decoder.changes.is_empty() {
-                self.each_route(|route| route.feed_lag(Duration::ZERO));
+                self.each_route(|route| route.set_feed_lag(Duration::ZERO));
             }
             if caught_up || offset != decoder.position.offset {
                 (self.attempts, self.retry, offset) = (0, FIRST_RETRY, decoder.position.offset);
@@ -163,7 +161,7 @@ impl Follower {
             self.report_states(decoder);
         }
         if let Some(since) = changes.since {
-            self.each_route(|route| route.feed_lag(since.elapsed().unwrap_or_default()));
+            self.each_route(|route| route.set_feed_lag(since.elapsed().unwrap_or_default()));
         }
         if unconfirmed {
             if self.repeats.iter().map(|(_, earlier)| earlier.keys.len()).sum::<usize>() > MOST_REPEATED_KEYS
@@ -179,15 +177,8 @@ impl Follower {
 
     fn drop_entries(&mut self, changes: &Changes) {
         let routes: Vec<_> = self.routes.iter().map(|watched| self.cache.route(&watched.route)).collect();
-        let loud = !changes.purges.is_empty() && is_time(&mut self.last_purge_logged);
         for (&n, reason) in &changes.purges {
-            routes[n].iter().for_each(|route| self.cache.purge_route(route));
-            let name = &self.routes[n].route;
-            if loud {
-                info!("purged route {name}: {reason}");
-            } else {
-                debug!("purged route {name}: {reason}");
-            }
+            routes[n].iter().for_each(|route| self.cache.purge_route(route, reason));
         }
         for (n, key) in changes.keys.iter().filter(|(n, _)| !changes.purges.contains_key(n)) {
             routes[*n].iter().for_each(|route| self.cache.invalidate(route, key));
@@ -203,8 +194,12 @@ impl Follower {
 
     fn report_states(&self, decoder: &Decoder) {
         for (watched, table) in self.routes.iter().zip(&decoder.tables) {
-            let state = if table.is_followed() { FeedState::Live } else { FeedState::Down };
-            self.cache.route(&watched.route).iter().for_each(|route| route.feed_state(state));
+            let state = if table.is_followed() {
+                FeedState::Live
+            } else {
+                FeedState::Down("its table cannot be followed".into())
+            };
+            self.cache.route(&watched.route).iter().for_each(|route| route.set_feed_state(state.clone()));
         }
     }
 
@@ -216,7 +211,7 @@ impl Follower {
     }
 
     fn report_down(&mut self, broken: &Broken) {
-        self.each_route(|route| route.feed_state(FeedState::Down));
+        self.each_route(|route| route.set_feed_state(FeedState::Down(broken.error.to_string())));
         let (address, cause) = (self.database.address(), &broken.error);
         if broken.gap {
             warn!("the binlog of {address} has a gap, so its routes will be purged: {cause}");

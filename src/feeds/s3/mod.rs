@@ -155,18 +155,18 @@ impl Watcher {
     }
 
     fn report_lag(&self, lag: Duration) {
-        self.for_each_route(|route, _| route.feed_lag(lag));
+        self.for_each_route(|route, _| route.set_feed_lag(lag));
     }
 
     fn report_state(&self, state: &FeedState) {
-        self.for_each_route(|route, _| route.feed_state(*state));
+        self.for_each_route(|route, _| route.set_feed_state(state.clone()));
     }
 
     /// Returns whether the state is new.
     fn enter(&self, next: FeedState) -> bool {
         let mut state = self.state.lock();
         self.report_state(&next);
-        std::mem::replace(&mut *state, next) != next
+        std::mem::replace(&mut *state, next.clone()) != next
     }
 
     fn reached(&self) {
@@ -176,7 +176,7 @@ impl Watcher {
     }
 
     fn failed(&self, cause: &str) {
-        self.enter(FeedState::Down);
+        self.enter(FeedState::Down(cause.into()));
         if self.may_complain() {
             let backend = &self.options.load().backend;
             error!(

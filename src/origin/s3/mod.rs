@@ -16,7 +16,9 @@ use aws_sdk_s3::operation::list_objects_v2::ListObjectsV2Output;
 use tokio::sync::OnceCell;
 
 use self::guards::Guard;
-use super::{Answer, Backend, Cursor, Error, Fault, Finding, Found, ObjectNames, Request, Room, Scan, aws};
+use super::{
+    Answer, Backend, Cursor, Error, Fault, Finding, Found, Listed, ObjectNames, Request, Room, Scan, aws,
+};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct S3Options {
@@ -176,7 +178,7 @@ impl Backend for S3Backend {
         };
         let page = self.bucket.list(&prefix, scan.after.as_ref().map(Cursor::to_text)).await?;
         for key in page.contents().iter().filter_map(|object| self.names.key(object.key()?)) {
-            found(&key, None);
+            found(&key, Listed::Key);
         }
         Ok(page.next_continuation_token.filter(|token| !token.is_empty()).map(Cursor::from_text))
     }

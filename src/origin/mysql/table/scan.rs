@@ -8,7 +8,7 @@ use super::plan::Plan;
 use crate::origin::mysql::Database;
 use crate::origin::mysql::database::{Sink, Statement};
 use crate::origin::mysql::shape::{Content, FREE_ALLOWANCE, Reader};
-use crate::origin::{Cursor, Error, Found, Room, Scan};
+use crate::origin::{Cursor, Error, Found, Listed, Room, Scan};
 
 /// Rows in a page. They are passed on one by one, so this bounds time and not memory.
 const PAGE: usize = 4096;
@@ -72,7 +72,7 @@ impl Sink for Page<'_, '_> {
             }
             Content::Value | Content::HeldBack(_) => None,
         };
-        (self.found)(key, value);
+        (self.found)(key, value.map_or(Listed::Key, Listed::Value));
         Ok(())
     }
 }
