@@ -5,13 +5,15 @@
 //! | Modules | Job |
 //! |---|---|
 //! | [`cli`], [`config`] | Arguments, the TOML file, and wiring the rest together |
-//! | [`server`], [`http`], [`feeds`] | The memcached port; metrics and the gateway; the origins' changes |
+//! | [`server`], [`http`] | The memcached port; metrics and the gateway |
+//! | [`feeds`] | Running the origins' change feeds, and dropping what they name |
 //! | [`net`], [`security`] | Listeners and open connections; TLS and passwords |
-//! | [`cache`] | Loads, preloads and prefetches: the store and the origins, joined |
+//! | [`cache`] | Loads, preloads, prefetches and health: the store and the origins, joined |
 //! | [`protocol`], [`store`], [`origin`] | Peers: bytes to commands; the items; S3, MySQL and files |
 //! | [`command`], [`template`], [`memory`], [`clock`] | What they all speak of |
+//! | [`document`], [`tls`], [`throttle`], [`fatal`] | Reading TOML and certificates; repeated log lines; panics |
 //!
-//! To add a backend, implement [`origin::Backend`].
+//! To add an origin, see [`origin`].
 
 pub mod cache;
 pub mod cli;
@@ -31,3 +33,4 @@ pub mod server;
 pub mod store;
 pub mod template;
 pub mod throttle;
+pub mod tls;

@@ -603,10 +603,10 @@ fn queued_loads_count_against_the_budget_when_nobody_waits_for_them() {
 
 #[test]
 fn a_load_is_answered_across_any_reload_and_stored_only_if_the_route_loads_the_same() {
-    let reloads: [(&dyn Fn(&Node), &str); 3] = [
-        (&|node| node.reload(|route| route.origin.timeout *= 2), "TOUCHED|"),
-        (&|node| node.reload(|route| route.identity += 1), "NOT_FOUND|"),
-        (&|node| node.cache.set_routes(Vec::new()), "NOT_FOUND|"),
+    let reloads: [(fn(&Node), _); 3] = [
+        (|node| node.reload(|route| route.origin.timeout *= 2), "TOUCHED|"),
+        (|node| node.reload(|route| route.identity += 1), "NOT_FOUND|"),
+        (|node| node.cache.set_routes(Vec::new()), "NOT_FOUND|"),
     ];
     for (reload, afterwards) in reloads {
         let node = Node::start(|route| route.origin.max_loads = 1);

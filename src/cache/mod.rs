@@ -19,7 +19,6 @@ mod report;
 mod route;
 mod scan;
 
-use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -29,11 +28,11 @@ use itertools::Itertools;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
-use tokio::task::{AbortHandle, JoinSet};
+use tokio::task::AbortHandle;
 
 pub use self::hot_keys::HotKeys;
 pub use self::options::*;
-use self::reload::{Job, Routes};
+use self::reload::{Routes, Tasks};
 pub use self::report::*;
 pub use self::route::Route;
 pub use self::scan::OriginKeys;
@@ -45,8 +44,7 @@ use crate::store::{Errands, Landing, Purpose, RouteId, Scope, Store, StoreOption
 pub struct Cache {
     store: Store,
     routes: ArcSwap<Routes>,
-    /// The routes' background tasks. Removing one stops it.
-    tasks: Mutex<HashMap<(RouteId, Job), JoinSet<Option<()>>>>,
+    tasks: Mutex<Tasks>,
     has_been_ready: AtomicBool,
     runtime: Handle,
     triggers: mpsc::Sender<Trigger>,

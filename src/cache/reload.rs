@@ -33,6 +33,9 @@ pub struct Routes {
     pub by_id: HashMap<RouteId, Arc<Route>>,
 }
 
+/// The routes' background tasks. Removing one stops it.
+pub type Tasks = HashMap<(RouteId, Job), JoinSet<Option<()>>>;
+
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Job {
     Check,

@@ -10,7 +10,8 @@ use serde::Serialize;
 
 use super::serve::{Flags, Plan};
 use super::variable;
-use crate::config::{Config, Route};
+use crate::cache::RouteOptions;
+use crate::config::Config;
 use crate::origin::Finding;
 
 #[derive(Args)]
@@ -89,12 +90,14 @@ fn examine(mut flags: Flags) -> Result<Report> {
     Ok(Report { ok, findings: Findings { errors: Vec::new(), warnings }, routes })
 }
 
-async fn try_route(config: &Config, route: &Route) -> RouteReport {
-    let (options, backend) = (&route.options, config.backend_of(route));
+async fn try_route(config: &Config, options: &RouteOptions) -> RouteReport {
     let trial = async {
         let mut found = options.backend.check().await;
-        if options.watch && !found.iter().any(|finding| matches!(finding, Finding::Error(_))) {
-            found.extend(super::feeds::check(backend, route).await);
+        let loads_work = !found.iter().any(|finding| matches!(finding, Finding::Error(_)));
+        for feed in config.feeds.iter().filter(|_| loads_work) {
+            if let Some(number) = feed.routes.iter().position(|name| *name == options.name) {
+                found.extend(feed.feed.check(number).await);
+            }
         }
         found
     };
@@ -112,7 +115,7 @@ async fn try_route(config: &Config, route: &Route) -> RouteReport {
     RouteReport {
         route: options.name.clone(),
         key: options.key.to_string(),
-        origin: backend.location(),
+        origin: config.backend_of(options).origin.location(),
         findings,
     }
 }

@@ -1,7 +1,6 @@
 //! The `larder` command: the server with memcached's flags, and the operator's commands.
 
 mod check;
-mod feeds;
 mod operate;
 mod serve;
 

@@ -15,8 +15,8 @@ use anyhow::{Context, Result, anyhow};
 
 use crate::cache::RouteOptions;
 use crate::document::{self, Entry, Problem, Table, Variables};
-pub use backend::{Backend, Connection};
-pub use route::{Route, Source};
+use crate::feeds::FeedOptions;
+pub use backend::Backend;
 pub use settings::Settings;
 
 #[derive(Default)]
@@ -24,7 +24,8 @@ pub struct Config {
     /// What the file itself says, before flags and variables.
     pub settings: Settings,
     pub backends: Vec<Backend>,
-    pub routes: Vec<Route>,
+    pub routes: Vec<RouteOptions>,
+    pub feeds: Vec<FeedOptions>,
     /// What is allowed, but unlikely to be meant.
     pub warnings: Vec<String>,
 }
@@ -65,31 +66,27 @@ impl Config {
 
         let backends = sections(top, "backend")?;
         let backends = backends.iter().map(|(name, table)| Backend::read(name, table, folder, &in_force));
-        let backends = backends.collect::<document::Result<Vec<_>>>()?;
+        let mut backends = backends.collect::<document::Result<Vec<_>>>()?;
 
         let tables = sections(top, "route")?;
         let mut routes = Vec::new();
         for (name, table) in &tables {
-            routes.push(Route::read(name, table, &backends, &routes, in_force.memory())?);
+            routes.push(route::read(name, table, &mut backends, &routes, in_force.memory())?);
         }
         for (route, (_, table)) in routes.iter().zip(&tables) {
-            doubts.extend(route.doubts(table, &routes, &in_force));
+            doubts.extend(route::doubts(route, table, &routes, &in_force));
         }
-        Ok(Config { settings, backends, routes, warnings: Vec::new() })
+        let feeds = backends.iter().filter_map(|backend| {
+            let watched = routes.iter().filter(|route| route.watch && route.origin == backend.limits);
+            let routes = watched.map(|route| route.name.clone()).collect();
+            Some(FeedOptions { backend: backend.limits.name.clone(), routes, feed: backend.origin.feed()? })
+        });
+        Ok(Config { settings, feeds: feeds.collect(), backends, routes, warnings: Vec::new() })
     }
 
-    pub fn route_options(&self) -> Vec<RouteOptions> {
-        self.routes.iter().map(|route| route.options.clone()).collect()
-    }
-
-    pub fn backend_of(&self, route: &Route) -> &Backend {
-        let backend = self.backends.iter().find(|backend| backend.limits == route.options.origin);
+    pub fn backend_of(&self, route: &RouteOptions) -> &Backend {
+        let backend = self.backends.iter().find(|backend| backend.limits == route.origin);
         backend.expect("a route is read only if its backend exists")
-    }
-
-    /// The routes of `backend` that have `watch`.
-    pub fn watched<'a>(&'a self, backend: &'a Backend) -> impl Iterator<Item = &'a Route> {
-        self.routes.iter().filter(|route| route.options.watch && route.options.origin == backend.limits)
     }
 }
 

@@ -1,23 +1,19 @@
 //! One `[route.NAME]`, checked against its backend and the routes before it.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::sync::Arc;
 
 use itertools::Itertools;
 
-use super::backend::{Backend, Connection};
+use super::backend::Backend;
 use super::{Settings, prefetch};
 use crate::cache::{OnError, RouteOptions};
 use crate::command::MAX_KEY;
-use crate::document::values::{self, not_empty, one_of, show_size};
+use crate::document::values::{self, one_of, show_size};
 use crate::document::{Problem, Result, Table, suggest};
-use crate::origin::directory::DirectoryBackend;
-use crate::origin::mysql::{self, Rows, Select};
-use crate::origin::s3::S3Backend;
-use crate::origin::{self, ObjectNames};
+use crate::origin::{self, RouteSetup};
 use crate::template::Template;
 
-const COMMON_KEYS: [&str; 15] = [
+const COMMON_KEYS: [&str; 16] = [
     "key",
     "backend",
     "ttl",
@@ -31,111 +27,91 @@ const COMMON_KEYS: [&str; 15] = [
     "preload",
     "prefetch",
     "watch",
+    "feed_down_ttl",
     "reserve",
     "publish",
 ];
-const ROW_KEYS: [&str; 4] = ["table", "select", "query", "rows"];
-const OBJECT_KEYS: [&str; 1] = ["object"];
 /// The client flags that pymemcache and Django decode.
 const TYPES: [(&str, u32); 3] = [("bytes", 0), ("str", 16), ("int", 2)];
 /// Anything less is a number of MiB that lost its unit.
 const LEAST_RESERVE: usize = 64 << 10;
 
-pub struct Route {
-    pub options: RouteOptions,
-    pub source: Source,
+pub fn read(
+    name: &str,
+    table: &Table,
+    backends: &mut [Backend],
+    earlier: &[RouteOptions],
+    memory: usize,
+) -> Result<RouteOptions> {
+    let origin_keys = origin::TYPES.iter().flat_map(|kind| kind.route_keys).copied().unique().collect_vec();
+    table.allow_only(&[&COMMON_KEYS[..], &origin_keys].concat())?;
+    let key = table.require("key", "user:{id:int}")?.parse(|text| key_template(text, earlier))?;
+    let backend = &mut backends[table.require("backend", "NAME")?.parse(|name| find(name, backends))?];
+    let kind = backend.kind;
+    let foreign_keys = origin_keys.into_iter().filter(|key| !kind.route_keys.contains(key)).collect_vec();
+    table.forbid(
+        &foreign_keys,
+        &format!("this is not for a backend of type {}; {}", kind.name, kind.route_advice),
+    )?;
+
+    let switch = |key| Ok(table.optional(key, values::switch)?.unwrap_or(false));
+    let (preload, watch, flags) = (switch("preload")?, switch("watch")?, flags(table)?);
+    let source = backend.origin.add_route(table, &RouteSetup { name, key: &key, preload, watch })?;
+    // How long and how patiently a route loads is no part of its identity.
+    let mut identity = DefaultHasher::new();
+    (&key, flags, source.identity, backend.origin.location()).hash(&mut identity);
+
+    let ttl = table.require("ttl", "5m")?.parse(values::lifetime)?;
+    let on_error = |text: &str| one_of(&[("miss", OnError::Miss), ("error", OnError::Error)], text);
+    let defaults = RouteOptions::new(name, key, backend.limits.clone(), source.backend, ttl);
+    Ok(RouteOptions {
+        identity: identity.finish(),
+        flags,
+        max_size: (table.optional("max_size", |text| max_size(text, memory))?)
+            .unwrap_or(defaults.max_size.min(memory / 4)),
+        wait: table.optional("wait", values::delay)?.unwrap_or(defaults.wait),
+        on_error: table.optional("on_error", on_error)?.unwrap_or(defaults.on_error),
+        missing_ttl: table.optional("missing_ttl", values::lifetime_or_off)?.flatten(),
+        stale: table.optional("stale", values::lifetime_or_off)?.flatten(),
+        preload,
+        prefetch: prefetch::rules(table, &defaults.key)?,
+        watch,
+        feed_down_ttl: table.optional("feed_down_ttl", values::age)?.unwrap_or(defaults.feed_down_ttl),
+        reserve: table.optional("reserve", |text| reserve(text, earlier, memory))?.unwrap_or(0),
+        publish: switch("publish")?,
+        ..defaults
+    })
 }
 
-/// What a route's keys name in its origin.
-#[derive(Hash)]
-pub enum Source {
-    Rows(mysql::Source),
-    Objects(ObjectNames),
+/// The route's settings that can have no effect.
+pub fn doubts(
+    route: &RouteOptions,
+    table: &Table,
+    routes: &[RouteOptions],
+    settings: &Settings,
+) -> Vec<Problem> {
+    let routed = |target: &&Template| routes.iter().any(|route| route.key.overlaps(target));
+    let targets = route.prefetch.iter().map(|rule| &rule.key);
+    let mut doubts: Vec<_> = (targets.filter(|target| !routed(target)))
+        .map(|target| table.problem_at("prefetch", format!("no route matches {target}, so it loads nothing")))
+        .collect();
+    if route.publish && settings.gateway.is_none() {
+        doubts.push(table.problem_at("publish", "nothing is published until `gateway` is set"));
+    }
+    if !route.watch && table.get("feed_down_ttl").is_some() {
+        doubts.push(table.problem_at("feed_down_ttl", "the route has no feed until `watch` is set"));
+    }
+    doubts
 }
 
-impl Route {
-    pub(super) fn read(
-        name: &str,
-        table: &Table,
-        backends: &[Backend],
-        earlier: &[Route],
-        memory: usize,
-    ) -> Result<Route> {
-        table.allow_only(&[&COMMON_KEYS[..], &ROW_KEYS, &OBJECT_KEYS].concat())?;
-        let key = table.require("key", "user:{id:int}")?.parse(|text| key_template(text, earlier))?;
-        let backend = table.require("backend", "NAME")?.parse(|name| find(name, backends))?;
-        let (source, reader) = source(table, &key, &backend.connection)?;
-        let ttl = table.require("ttl", "5m")?.parse(values::lifetime)?;
-        let switch = |key| Ok(table.optional(key, values::switch)?.unwrap_or(false));
-        let on_error = |text: &str| one_of(&[("miss", OnError::Miss), ("error", OnError::Error)], text);
-
-        let defaults = RouteOptions::new(name, key, backend.limits.clone(), reader, ttl);
-        let mut options = RouteOptions {
-            flags: flags(table)?,
-            max_size: (table.optional("max_size", |text| max_size(text, memory))?)
-                .unwrap_or(defaults.max_size.min(memory / 4)),
-            wait: table.optional("wait", values::delay)?.unwrap_or(defaults.wait),
-            on_error: table.optional("on_error", on_error)?.unwrap_or(defaults.on_error),
-            missing_ttl: table.optional("missing_ttl", values::lifetime_or_off)?.flatten(),
-            stale: table.optional("stale", values::lifetime_or_off)?.flatten(),
-            preload: switch("preload")?,
-            prefetch: prefetch::rules(table, &defaults.key)?,
-            watch: switch("watch")?,
-            reserve: table.optional("reserve", |text| reserve(text, earlier, memory))?.unwrap_or(0),
-            publish: switch("publish")?,
-            ..defaults
-        };
-        options.identity = identity(&options, &source, backend);
-        let route = Route { options, source };
-        route.refuse_unsupported(table, &backend.connection)?;
-        Ok(route)
-    }
-
-    fn refuse_unsupported(&self, table: &Table, connection: &Connection) -> Result<()> {
-        let RouteOptions { preload, watch, .. } = self.options;
-        let is_query = matches!(self.source, Source::Rows(mysql::Source::Query { .. }));
-        let (key, fix) = match connection {
-            _ if is_query && preload => {
-                ("preload", "a query's keys cannot be listed; use `table`, or remove this")
-            }
-            _ if is_query && watch => {
-                ("watch", "a change cannot be traced to a query's keys; use `table`, or remove this")
-            }
-            Connection::Directory(_) if watch => {
-                ("watch", "a directory has no change feed; remove this, and rely on `ttl`")
-            }
-            Connection::S3 { events_queue: None, events_token: None, .. } if watch => {
-                ("watch", "the backend receives no events; give it `events_queue` or `events_token`")
-            }
-            _ => return Ok(()),
-        };
-        Err(table.problem_at(key, fix))
-    }
-
-    /// Settings that can have no effect.
-    pub(super) fn doubts(&self, table: &Table, routes: &[Route], settings: &Settings) -> Vec<Problem> {
-        let routed = |target: &&Template| routes.iter().any(|route| route.options.key.overlaps(target));
-        let targets = self.options.prefetch.iter().map(|rule| &rule.key);
-        let mut doubts: Vec<_> = (targets.filter(|target| !routed(target)))
-            .map(|target| {
-                table.problem_at("prefetch", format!("no route matches {target}, so it loads nothing"))
-            })
-            .collect();
-        if self.options.publish && settings.gateway.is_none() {
-            doubts.push(table.problem_at("publish", "nothing is published until `gateway` is set"));
-        }
-        doubts
-    }
-}
-
-fn key_template(text: &str, earlier: &[Route]) -> values::Result<Template> {
+fn key_template(text: &str, earlier: &[RouteOptions]) -> values::Result<Template> {
     let key = text.parse::<Template>().map_err(|fix| fix.to_string())?;
     if key.literal_len() + key.fields().len() > MAX_KEY {
         return Err(format!("no key of {MAX_KEY} bytes or fewer can match; shorten it"));
     }
     let ties =
         |other: &&RouteOptions| other.key.literal_len() == key.literal_len() && other.key.overlaps(&key);
-    match earlier.iter().map(|route| &route.options).find(ties) {
+    match earlier.iter().find(ties) {
         Some(RouteOptions { name, key, .. }) => Err(format!(
             "some keys match both this and route {name} ({key}), and neither is more literal; \
              give one a prefix or suffix of its own"
@@ -144,60 +120,14 @@ fn key_template(text: &str, earlier: &[Route]) -> values::Result<Template> {
     }
 }
 
-fn find<'a>(name: &str, backends: &'a [Backend]) -> values::Result<&'a Backend> {
+/// The position of the backend called `name`.
+fn find(name: &str, backends: &[Backend]) -> values::Result<usize> {
     let names = backends.iter().map(|backend| &*backend.limits.name).collect_vec();
     match names.iter().position(|known| *known == name) {
-        Some(position) => Ok(&backends[position]),
+        Some(position) => Ok(position),
         None if names.is_empty() => Err("the file has no backend; add a [backend.NAME] section".into()),
         None => Err(format!("there is no such backend; {}", suggest(name, &names))),
     }
-}
-
-fn source(
-    table: &Table,
-    key: &Template,
-    connection: &Connection,
-) -> Result<(Source, Arc<dyn origin::Backend>)> {
-    let objects = |reader: &dyn Fn(ObjectNames) -> Arc<dyn origin::Backend>| {
-        table.forbid(&ROW_KEYS, "this is for a mysql backend; name the object or file with `object`")?;
-        let object = table.optional("object", str::parse::<Template>)?;
-        let blamed = if object.is_some() { "object" } else { "key" };
-        let names = ObjectNames::new(key, object.as_ref()).map_err(|fix| table.problem_at(blamed, fix))?;
-        Ok((Source::Objects(names.clone()), reader(names)))
-    };
-    match connection {
-        Connection::S3 { bucket, .. } => objects(&|names| Arc::new(S3Backend::new(bucket.clone(), names))),
-        Connection::Directory(path) => objects(&|names| Arc::new(DirectoryBackend::new(path.clone(), names))),
-        Connection::MySql { database, .. } => {
-            table.forbid(
-                &OBJECT_KEYS,
-                "this is not for a mysql backend; use `table` and `select`, or `query`",
-            )?;
-            let (blamed, rows) = rows(table)?;
-            let reader =
-                mysql::backend(database, key, rows.clone()).map_err(|fix| table.problem_at(blamed, fix))?;
-            Ok((Source::Rows(rows), reader))
-        }
-    }
-}
-
-/// The source of a MySQL route, and the key that holds it.
-fn rows(table: &Table) -> Result<(&'static str, mysql::Source)> {
-    if let Some(sql) = table.optional("query", not_empty)? {
-        table.forbid(&["table", "select"], "this does not go with `query`; keep one or the other")?;
-        let rows = table.optional("rows", |text| one_of(&[("one", Rows::One), ("all", Rows::All)], text))?;
-        return Ok(("query", mysql::Source::Query { sql, rows: rows.unwrap_or(Rows::One) }));
-    }
-    table.forbid(&["rows"], "this goes with `query`; a `table` route reads one row")?;
-    let name = table.require("table", "users")?.parse(not_empty)?;
-    let columns = table.require("select", "password")?;
-    let select =
-        match columns.items().iter().map(|column| column.parse(not_empty)).collect::<Result<Vec<_>>>()? {
-            names if names.is_empty() => return Err(columns.problem("name at least one column")),
-            names if columns.is_list() => Select::Object(names),
-            mut name => Select::One(name.remove(0)),
-        };
-    Ok(("table", mysql::Source::Table { table: name, select }))
 }
 
 fn flags(table: &Table) -> Result<u32> {
@@ -221,9 +151,9 @@ fn max_size(text: &str, memory: usize) -> values::Result<usize> {
     }
 }
 
-fn reserve(text: &str, earlier: &[Route], memory: usize) -> values::Result<usize> {
+fn reserve(text: &str, earlier: &[RouteOptions], memory: usize) -> values::Result<usize> {
     let bytes = values::size(text)?;
-    let total = earlier.iter().fold(bytes, |total, route| total.saturating_add(route.options.reserve));
+    let total = earlier.iter().fold(bytes, |total, route| total.saturating_add(route.reserve));
     if (1..LEAST_RESERVE).contains(&bytes) {
         Err("write a size of at least 64KiB, with its unit, such as \"64MiB\"".into())
     } else if total > memory {
@@ -234,11 +164,4 @@ fn reserve(text: &str, earlier: &[Route], memory: usize) -> values::Result<usize
     } else {
         Ok(bytes)
     }
-}
-
-/// A hash of what the route loads. How long and how patiently it does so is no part of it.
-fn identity(options: &RouteOptions, source: &Source, backend: &Backend) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    (&options.key, options.flags, source, backend.location()).hash(&mut hasher);
-    hasher.finish()
 }

@@ -60,21 +60,22 @@ fn edited(old: &str, new: &str) -> String {
 }
 
 fn identities(text: &str) -> Vec<u64> {
-    parse(text).unwrap().routes.iter().map(|route| route.options.identity).collect()
+    parse(text).unwrap().routes.iter().map(|route| route.identity).collect()
 }
 
 #[test]
 fn the_file_becomes_routes_in_its_own_order() {
     let config = parse(MOVIES).unwrap();
     assert_eq!((config.settings.memory, config.settings.eviction), (Some(1 << 30), Some(Policy::Lfu)));
-    let [users, recs, posters] = &config.route_options()[..] else { panic!("three routes") };
+    let [users, recs, posters] = &config.routes[..] else { panic!("three routes") };
     assert_eq!((&*users.name, users.ttl, users.reserve), ("users", Duration::from_secs(300), 64 << 20));
     assert!(users.preload && users.watch && !users.publish && users.stale.is_none());
     assert_eq!((users.max_size, users.wait.as_millis(), users.on_error), (16 << 20, 750, OnError::Miss));
     assert_eq!((recs.flags, recs.origin.timeout.as_secs(), recs.origin.max_loads), (16, 3, 64));
+    assert_eq!((users.origin.max_loads, users.feed_down_ttl.as_secs()), (8, 5));
     assert_eq!(recs.prefetch[0].each, Some("$.posters[*]".parse().unwrap()));
     assert_eq!((posters.stale, posters.publish), (Some(Duration::from_secs(86_400)), true));
-    assert_eq!(config.backends[0].location(), "mysql://db:3306/movies");
+    assert_eq!(config.backends[0].origin.location(), "mysql://db:3306/movies");
     assert_eq!(config.warnings, [""; 0]);
 }
 
@@ -90,7 +91,7 @@ fn other_spellings_mean_the_same() {
         edited("\"mysql\"", "'MySQL'"),
     ] {
         assert_eq!(identities(&text), identities(MOVIES), "{text}");
-        let users = &parse(&text).unwrap().routes[0].options;
+        let users = &parse(&text).unwrap().routes[0];
         assert_eq!((users.reserve, users.prefetch.len()), (64 << 20, 1));
     }
 }
@@ -132,7 +133,7 @@ fn each_mistake_names_its_line_and_its_fix() {
         (edited("recs:{id}", "recs:{value}"), 23, "needs `each`"),
         (edited("recs:{id:int}", "user:{id}"), 26, "route users (user:{id:int})"),
         (edited("recs/{id}.json", "recs.json"), 28, "{id} is missing"),
-        (edited("object = ", "table = "), 28, "for a mysql backend"),
+        (edited("object = ", "table = "), 28, "not for a backend of type s3"),
         (edited("type = \"str\"", "type = \"str\"\nflags = 1"), 31, "one or the other"),
         (edited("type = \"str\"", "reserve = \"1000MiB\""), 30, "reserves come to 1.04 GiB"),
         (edited("type = \"str\"", "watch = true"), 30, "`events_queue` or `events_token`"),
@@ -175,14 +176,14 @@ fn routes_are_checked_against_the_memory_in_force() {
     let flags = |memory| Settings { memory: Some(memory), ..Settings::default() };
     assert!(parse_with(MOVIES, &flags(32 << 20)).err().unwrap().contains("the memory is 32"));
     let small = parse_with(&edited("reserve = \"64MiB\"", ""), &flags(8 << 20)).unwrap();
-    assert_eq!(small.routes[0].options.max_size, 2 << 20);
+    assert_eq!(small.routes[0].max_size, 2 << 20);
 }
 
 #[test]
 fn paths_are_relative_to_the_file() {
     let config =
         parse("listen = \"run/s\"\n[backend.files]\ntype = \"directory\"\npath = \"./data\"").unwrap();
-    assert_eq!(config.backends[0].location(), "/etc/larder/data");
+    assert_eq!(config.backends[0].origin.location(), "/etc/larder/data");
     assert_eq!(config.settings.listen.unwrap()[0].endpoint, "/etc/larder/run/s".parse().unwrap());
 }
 
@@ -195,6 +196,7 @@ fn a_route_keeps_its_identity_until_it_or_its_origin_changes() {
     assert_eq!(changed("${MYSQL_URL}", "mysql://other:rotated@db/movies"), [false; 3]);
     assert_eq!(changed("\"3s\"", "\"4s\""), [false; 3]);
     assert_eq!(changed("${MYSQL_URL}", "mysql://app@db/staging"), [true, false, false]);
+    assert_eq!(changed("${MYSQL_URL}", "mysql://app@db/movies?timezone=UTC"), [true, false, false]);
     assert_eq!(changed("\"password\"", "[\"password\"]"), [true, false, false]);
     assert_eq!(changed("\"movies\"", "\"films\""), [false, true, true]);
     assert_eq!(changed("\"7d\"", "\"1h\"\nwait = \"1s\"\nreserve = \"1MiB\""), [false; 3]);

@@ -57,6 +57,12 @@ pub fn lifetime_or_off(text: &str) -> Result<Option<Duration>> {
     lifetime(text).map(Some)
 }
 
+/// How old something may be. With zero, it is always too old.
+pub fn age(text: &str) -> Result<Duration> {
+    let age = duration(text)?;
+    (age <= LONGEST_LIFETIME).then_some(age).ok_or("write a duration from 0 to 3650d, such as \"5s\"".into())
+}
+
 /// How long something is waited for.
 pub fn delay(text: &str) -> Result<Duration> {
     let delay = duration(text)?;

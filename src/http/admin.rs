@@ -1,4 +1,4 @@
-//! The `http` listener's pages: status, metrics, health, and the S3 webhook.
+//! The `http` listener's pages: status, metrics, health, and the origins' webhooks.
 
 use std::io;
 use std::sync::Arc;
@@ -18,7 +18,7 @@ use super::reply::{self, Reply, WithHeader};
 use super::snapshot::Snapshot;
 use super::{Site, metrics};
 use crate::cache::Cache;
-use crate::feeds::s3::{S3Feeds, WebhookRefusal};
+use crate::feeds::{Feeds, WebhookRefusal};
 use crate::net::{Clients, Listener};
 
 const MAX_CONNECTIONS: usize = 256;
@@ -32,7 +32,7 @@ pub struct Admin {
     cache: Arc<Cache>,
     /// The cache port's connections.
     clients: Arc<Clients>,
-    feeds: Arc<S3Feeds>,
+    feeds: Arc<Feeds>,
     started: Instant,
 }
 
@@ -68,7 +68,7 @@ impl Admin {
     pub fn start(
         cache: Arc<Cache>,
         clients: Arc<Clients>,
-        feeds: Arc<S3Feeds>,
+        feeds: Arc<Feeds>,
         listener: Listener,
     ) -> io::Result<()> {
         let admin = Admin { cache, clients, feeds, started: Instant::now() };
@@ -81,8 +81,8 @@ impl Admin {
             return reply::only("POST");
         }
         let bearer = request.headers().typed_get::<Authorization<Bearer>>();
-        let watcher = match self.feeds.webhook(backend, bearer.as_ref().map(Authorization::token)) {
-            Ok(watcher) => watcher,
+        let runner = match self.feeds.webhook(backend, bearer.as_ref().map(Authorization::token)) {
+            Ok(runner) => runner,
             Err(WebhookRefusal::NoWebhook) => {
                 return reply::line(StatusCode::NOT_FOUND, "no backend of this name has an events_token");
             }
@@ -92,9 +92,9 @@ impl Admin {
             }
         };
         match timeout(EVENT_TIMEOUT, read_event(request.into_body())).await {
-            Ok(Ok(message)) => match watcher.apply(&message) {
+            Ok(Ok(message)) => match runner.receive(&message) {
                 Ok(()) => reply::line(StatusCode::OK, "applied"),
-                Err(error) => reply::line(StatusCode::BAD_REQUEST, &error.to_string()),
+                Err(why) => reply::line(StatusCode::BAD_REQUEST, &why),
             },
             Ok(Err((status, why))) => reply::line(status, why),
             Err(_) => reply::line(StatusCode::REQUEST_TIMEOUT, "the body did not arrive in time"),

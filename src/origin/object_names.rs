@@ -4,6 +4,7 @@
 //! empty segment has no key: servers resolve such names to other objects, even in other buckets.
 //! Nor has one with a backslash, which SeaweedFS reads as a slash.
 
+use crate::document::{self, Table};
 use crate::template::{Capture, Kind, Template};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -35,6 +36,16 @@ impl ObjectNames {
     /// What `explain` says of a key that names no object.
     pub(super) const NO_OBJECT: &str =
         "nothing: the key has a backslash or an empty, . or .. segment, or is a second spelling";
+
+    /// The key of a `[route]` that [`ObjectNames::read`] reads, and what to tell someone who gives another.
+    pub(super) const KEYS: &[&str] = &["object"];
+    pub(super) const ADVICE: &str = "name the object or file with `object`";
+
+    pub(super) fn read(route: &Table, key: &Template) -> document::Result<ObjectNames> {
+        let object = route.optional("object", str::parse::<Template>)?;
+        let blamed = if object.is_some() { "object" } else { "key" };
+        ObjectNames::new(key, object.as_ref()).map_err(|fix| route.problem_at(blamed, fix))
+    }
 
     /// Without an `object` template, an object is named by the key itself.
     pub fn new(key: &Template, object: Option<&Template>) -> Result<ObjectNames, ObjectNamesError> {

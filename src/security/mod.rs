@@ -8,16 +8,15 @@ mod passwords;
 mod sasl;
 mod tls;
 
-use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use tokio_rustls::rustls::ServerConfig;
 
 pub use passwords::Passwords;
 pub use sasl::SaslOptions;
-pub use tls::{ClientCertificates, TlsOptions, client_config};
+pub use tls::{ClientCertificates, TlsOptions};
 
 #[derive(Clone, Debug, Default)]
 pub struct Security {
@@ -60,8 +59,4 @@ impl SecurityOptions {
         let tls = self.tls.as_ref().map(TlsOptions::server_config).transpose()?;
         Ok(Security { tls: tls.map(Arc::new), auth })
     }
-}
-
-fn read(file: &Path) -> Result<Vec<u8>> {
-    fs::read(file).with_context(|| format!("cannot read {}", file.display()))
 }

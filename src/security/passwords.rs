@@ -18,7 +18,8 @@ struct Account {
 
 impl Passwords {
     pub fn read(file: &Path) -> Result<Passwords> {
-        Passwords::parse(&super::read(file)?).with_context(|| format!("password file {}", file.display()))
+        Passwords::parse(&crate::tls::read(file)?)
+            .with_context(|| format!("password file {}", file.display()))
     }
 
     /// A password runs from the first colon to the end of its line. Empty lines are skipped.

@@ -37,7 +37,7 @@ impl SaslOptions {
 
 /// An operator who ruled PLAIN out must not get it silently.
 fn require_plain(settings: &Path) -> Result<()> {
-    let text = super::read(settings).context("SASL_CONF_PATH")?;
+    let text = crate::tls::read(settings).context("SASL_CONF_PATH")?;
     for line in String::from_utf8_lossy(&text).to_lowercase().lines() {
         if let Some((name, mechanisms)) = line.split_once(':')
             && name.trim() == "mech_list"

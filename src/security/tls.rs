@@ -1,16 +1,15 @@
-//! rustls configurations from PEM files: the server's (`-Z`), and the operator commands'.
+//! The server's rustls configuration (`-Z`).
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result};
 use tokio_rustls::rustls::crypto::aws_lc_rs;
-use tokio_rustls::rustls::pki_types::pem::PemObject;
-use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio_rustls::rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
-use tokio_rustls::rustls::{self, ClientConfig, RootCertStore, ServerConfig};
+use tokio_rustls::rustls::{self, ServerConfig};
 
-use super::{ciphers, read};
+use super::ciphers;
+use crate::tls::{certificates, private_key, roots, unusable_pair};
 
 /// memcached's `ssl_*` options.
 #[derive(Clone, Debug, Default)]
@@ -70,57 +69,4 @@ impl TlsOptions {
         }
         Ok(config)
     }
-}
-
-/// Trusts `authorities`, or else the system's, and shows the certificate and key of `identity`.
-pub fn client_config(authorities: Option<&Path>, identity: Option<(&Path, &Path)>) -> Result<ClientConfig> {
-    let trusted = match authorities {
-        Some(file) => roots(file)?,
-        None => {
-            let mut system = RootCertStore::empty();
-            system.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-            system
-        }
-    };
-    let builder = ClientConfig::builder_with_provider(aws_lc_rs::default_provider().into())
-        .with_safe_default_protocol_versions()?
-        .with_root_certificates(trusted);
-    match identity {
-        Some((chain, key)) => builder
-            .with_client_auth_cert(certificates(chain)?, private_key(key, false)?)
-            .with_context(|| unusable_pair(chain, key)),
-        None => Ok(builder.with_no_client_auth()),
-    }
-}
-
-fn unusable_pair(chain: &Path, key: &Path) -> String {
-    format!("cannot use the certificate in {} with the key in {}", chain.display(), key.display())
-}
-
-/// The PEM parser's own errors quote lines, and a file may hold a key.
-fn certificates(file: &Path) -> Result<Vec<CertificateDer<'static>>> {
-    let parsed: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(&read(file)?).collect();
-    let chain = parsed.map_err(|_| anyhow!("{} is not a well-formed PEM file", file.display()))?;
-    ensure!(!chain.is_empty(), "{} holds no PEM certificate", file.display());
-    Ok(chain)
-}
-
-fn private_key(file: &Path, der: bool) -> Result<PrivateKeyDer<'static>> {
-    let bytes = read(file)?;
-    let (key, format) = if der {
-        (PrivateKeyDer::try_from(bytes).ok(), "DER")
-    } else {
-        (PrivateKeyDer::from_pem_slice(&bytes).ok(), "PEM")
-    };
-    key.with_context(|| format!("{} holds no unencrypted {format} private key", file.display()))
-}
-
-fn roots(file: &Path) -> Result<RootCertStore> {
-    let mut roots = RootCertStore::empty();
-    for certificate in certificates(file)? {
-        roots
-            .add(certificate)
-            .with_context(|| format!("cannot trust a certificate in {}", file.display()))?;
-    }
-    Ok(roots)
 }

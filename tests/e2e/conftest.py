@@ -10,6 +10,7 @@ import pytest
 
 import harness
 from harness.databases import find_mysqld
+from mysql_routes import Watcher
 
 
 @pytest.hookimpl(wrapper=True)
@@ -45,6 +46,12 @@ def start_larder(cleanup):
     for server in started:
         print(server.log[-8000:])
     assert not any("panicked at" in server.log for server in started)
+
+
+@pytest.fixture
+def watch(start_larder):
+    """Takes the arguments of `mysql_routes.Watcher`."""
+    return lambda *arguments, **options: Watcher(start_larder, *arguments, **options)
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """Shorthand for the MySQL tests."""
 
+import itertools
 import json
 
 from harness import eventually
@@ -57,3 +58,43 @@ def create_user(database, *grants, suffix=""):
     for grant in grants:
         database.execute(f"GRANT {grant} TO {name}@'127.0.0.1'")
     return database.backend().replace(f"//{server.USER}:", f"//{name}:")
+
+
+MARKS = itertools.count()
+EVERY_USER = set(passwords(range(5)))
+
+
+class Watcher:
+    """A Larder with watched routes, and a table of its own through which it sees the feed catch up."""
+
+    def __init__(self, start_larder, database, routes, *flags, backend=None):
+        database.execute("CREATE TABLE IF NOT EXISTS marks (id INT PRIMARY KEY)")
+        marks = route("marks", "mark:{id:int}", table="marks", select="id", watch=True, feed_down_ttl="1h")
+        self.database = database
+        self.larder = start_larder(*flags, config=(backend or database.backend()) + routes + marks)
+        self.client = self.larder.client(allow_unicode_keys=True)
+        self.get = self.client.get
+        wait_for_feed(self.larder, "marks")
+
+    def catch_up(self, timeout=30):
+        """Returns once every earlier commit has been applied."""
+        mark = next(MARKS)
+        self.client.set(f"mark:{mark}", b"waiting")
+        self.database.execute(f"INSERT INTO marks VALUES ({mark})")
+        eventually(lambda: self.get(f"mark:{mark}") != b"waiting", timeout, interval=0.005, what="the feed")
+
+    def purges(self):
+        return self.larder.route_stat("users", "feed_purges")
+
+    def run(self, *statements):
+        """Runs the statements on one connection, and waits for the feed."""
+        with self.database.connect() as connection, connection.cursor() as cursor:
+            for statement in statements:
+                cursor.execute(statement)
+        self.catch_up()
+
+    def dropped_by(self, *statements, keys=EVERY_USER):
+        """Which of `keys` the statements drop from the cache."""
+        assert self.client.set_many(dict.fromkeys(keys, b"untouched")) == []
+        self.run(*statements)
+        return {key for key in keys if self.get(key) != b"untouched"}

@@ -34,6 +34,15 @@ def put_all(bucket, objects):
         list(pool.map(bucket.put, objects, objects.values()))
 
 
+def credentials_from(file):
+    """The environment of a Larder that has no AWS credentials but those in `file`."""
+    return {"AWS_ACCESS_KEY_ID": "", "AWS_SECRET_ACCESS_KEY": "", "AWS_SHARED_CREDENTIALS_FILE": str(file)}
+
+
+def write_credentials(file, user, secret):
+    file.write_text(f"[default]\naws_access_key_id = {user}\naws_secret_access_key = {secret}\n")
+
+
 def cached(larder, prefix=""):
     """The keys in memory. Unlike a read, this loads nothing."""
     with larder.connect() as wire:

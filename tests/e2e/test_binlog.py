@@ -9,6 +9,7 @@ import pytest
 import harness
 from harness import Fault, eventually
 from mysql_routes import (
+    EVERY_USER,
     create_user,
     create_users,
     kill_binlog_readers,
@@ -19,46 +20,6 @@ from mysql_routes import (
 )
 
 MIB = 1 << 20
-MARKS = itertools.count()
-EVERY_USER = set(passwords(range(5)))
-
-
-class Watcher:
-    """A Larder with watched routes, and a table of its own through which it sees the feed catch up."""
-
-    def __init__(self, start_larder, database, routes, *flags, backend=None):
-        database.execute("CREATE TABLE IF NOT EXISTS marks (id INT PRIMARY KEY)")
-        marks = route("marks", "mark:{id:int}", table="marks", select="id", watch=True)
-        self.database = database
-        self.larder = start_larder(*flags, config=(backend or database.backend()) + routes + marks)
-        self.client = self.larder.client(allow_unicode_keys=True)
-        self.get = self.client.get
-        wait_for_feed(self.larder, "marks")
-
-    def catch_up(self, timeout=30):
-        """Returns once every earlier commit has been applied."""
-        mark = next(MARKS)
-        self.client.set(f"mark:{mark}", b"waiting")
-        self.database.execute(f"INSERT INTO marks VALUES ({mark})")
-        eventually(lambda: self.get(f"mark:{mark}") != b"waiting", timeout, interval=0.005, what="the feed")
-
-    def run(self, *statements):
-        """Runs the statements on one connection, and waits for the feed."""
-        with self.database.connect() as connection, connection.cursor() as cursor:
-            for statement in statements:
-                cursor.execute(statement)
-        self.catch_up()
-
-    def dropped_by(self, *statements, keys=EVERY_USER):
-        """Which of `keys` the statements drop from the cache."""
-        assert self.client.set_many(dict.fromkeys(keys, b"untouched")) == []
-        self.run(*statements)
-        return {key for key in keys if self.get(key) != b"untouched"}
-
-
-@pytest.fixture
-def watch(start_larder):
-    return lambda *arguments, **options: Watcher(start_larder, *arguments, **options)
 
 
 @pytest.fixture
@@ -120,8 +81,8 @@ def test_activity_on_other_tables_drops_nothing(users):
         "XA COMMIT 'other'",
         "FLUSH BINARY LOGS",
         f"UPDATE {other.name}.users SET password = 'x'",
-        "SET binlog_format = 'STATEMENT'",
-        "INSERT INTO orders VALUES (2, 1, 'users') /* users */",
+        "CREATE TABLE copy SELECT * FROM users",
+        "CREATE TABLE 订单 (id INT) COMMENT 'users'",
         f"USE {other.name}",
         "TRUNCATE users",
         f"TRUNCATE {name}.orders",
@@ -148,16 +109,43 @@ def test_what_comes_only_as_text_purges_the_route(users):
     assert users.dropped_by("INSERT INTO users VALUES (3, 'back')") == {"user:3"}
 
 
-def test_a_statement_that_writes_through_a_trigger_or_view_purges(each_database, watch):
-    create_users(each_database, 4)
-    each_database.execute("CREATE TABLE bans (id INT)")
-    each_database.execute("CREATE VIEW people AS SELECT * FROM users")
-    grants = ("SELECT, TRIGGER, SHOW VIEW ON *.*", "REPLICATION SLAVE, REPLICATION CLIENT ON *.*")
-    users = watch(each_database, users_route(watch=True), backend=create_user(each_database, *grants))
-    users.run("CREATE TRIGGER ban AFTER INSERT ON bans FOR EACH ROW DELETE FROM users WHERE id = NEW.id")
-    for write in ["INSERT INTO bans VALUES (1)", "DELETE FROM people WHERE id = 2"]:
-        assert users.dropped_by("SET binlog_format = 'STATEMENT'", write) == EVERY_USER
-    assert users.dropped_by("INSERT INTO bans VALUES (3)") == {"user:3"}
+def test_a_statement_that_cannot_be_proved_harmless_purges(users):
+    """Larder's user sees none of these triggers, views and routines, which lie in another database."""
+    far, table = users.database.server.create_database().name, f"{users.database.name}.users"
+    write = f"UPDATE {table} SET password = CONCAT(password, '+')"
+    users.run(
+        f"USE {far}",
+        "CREATE TABLE plain (n INT)",
+        "CREATE TABLE bans (n INT)",
+        f"CREATE TRIGGER ban AFTER INSERT ON bans FOR EACH ROW {write}",
+        f"CREATE VIEW people AS SELECT * FROM {table}",
+        f"CREATE FUNCTION bump() RETURNS INT DETERMINISTIC BEGIN {write}; RETURN 1; END",
+        "CREATE PROCEDURE ban() INSERT INTO bans VALUES (2)",
+    )
+    statements = [
+        "INSERT INTO bans VALUES (1)",
+        "UPDATE people SET password = 'view'",
+        "INSERT INTO plain VALUES (bump())",
+        "CALL ban()",
+    ]
+    if is_mariadb(users.database):
+        statements += [f"ANALYZE {write}", "SET STATEMENT sql_mode = '' FOR INSERT INTO bans VALUES (3)"]
+    for binlog_format, statement in itertools.product(["MIXED", "STATEMENT"], statements):
+        dropped = users.dropped_by(f"USE {far}", f"SET binlog_format = '{binlog_format}'", statement)
+        assert dropped >= set(passwords(range(4))), statement
+    users.larder.wait_for_log("purged route users: a write was logged as a statement")
+
+
+@pytest.mark.parametrize(
+    ("charset", "encoding", "table"), [("gbk", "gbk", "订单"), ("latin1", "cp1252", "café")]
+)
+def test_a_statement_counts_in_any_character_set(each_database, watch, charset, encoding, table):
+    each_database.execute(f"CREATE TABLE {table} (id INT PRIMARY KEY)")
+    each_database.insert(table, [(1,)])
+    orders = watch(each_database, route("orders", "order:{id:int}", table=table, select="id", watch=True))
+    assert orders.get("order:1") == b"1"
+    orders.run(f"SET NAMES {charset}", f"TRUNCATE {table}".encode(encoding))
+    assert orders.get("order:1") is None
 
 
 def test_columns_are_mapped_again_after_ddl(users):
@@ -166,6 +154,8 @@ def test_columns_are_mapped_again_after_ddl(users):
     users.run("SET sql_log_bin = 0", "ALTER TABLE users ADD COLUMN height INT DEFAULT 3 FIRST")
     assert users.dropped_by("UPDATE users SET password = 'y' WHERE id = 1") == EVERY_USER
     assert users.dropped_by("UPDATE users SET password = 'z' WHERE id = 1") == {"user:1"}
+    users.run("SET sql_log_bin = 0", "ALTER TABLE users MODIFY id BIGINT FIRST")
+    assert users.dropped_by("UPDATE users SET password = 'w' WHERE id = 1") == EVERY_USER
 
 
 def test_minimal_row_images(each_database, watch):
@@ -369,16 +359,72 @@ def test_a_feed_that_starts_while_a_commit_is_not_yet_visible(each_database, sta
     eventually(lambda: client.get("user:1") == b"new")
 
 
-def test_mysql_without_gtids(cleanup, watch):
-    semi_sync = ["--plugin-load-add=semisync_source.so", "--rpl-semi-sync-source-timeout=300"]
-    database = cleanup(harness.MySQL("--gtid-mode=OFF", *semi_sync)).create_database()
+@pytest.fixture(scope="module")
+def server_without_gtids():
+    with harness.MySQL("--gtid-mode=OFF", "--plugin-load-add=semisync_source.so") as server:
+        yield server
+
+
+@pytest.fixture
+def without_gtids(server_without_gtids):
+    database = server_without_gtids.create_database()
     create_users(database, 4)
-    users = watch(database, users_route(watch=True))
-    users.larder.wait_for_log("SET PERSIST gtid_mode")
+    return database
+
+
+def delay_next_commit(database):
+    for setting in ("enabled = OFF", "timeout = 2000", "enabled = ON"):
+        database.execute(f"SET GLOBAL rpl_semi_sync_source_{setting}")
+
+
+def test_without_gtids_a_slow_commit_is_waited_for(without_gtids, watch):
+    users = watch(without_gtids, users_route(watch=True))
     assert users.dropped_by("DELETE FROM users WHERE id = 2") == {"user:2"}
-    database.execute("SET GLOBAL rpl_semi_sync_source_enabled = ON")
-    read_during(users, "user:1", "UPDATE users SET password = 'new' WHERE id = 1")
-    eventually(lambda: users.get("user:1") == b"new")
+    # The second is logged as a statement, and so has no key to lock or to ask about.
+    for statement, value in [
+        ("UPDATE users SET password = 'new' WHERE id = 1", b"new"),
+        ("TRUNCATE users", None),
+    ]:
+        delay_next_commit(without_gtids)
+        read_during(users, "user:1", statement)
+        users.catch_up()
+        assert users.get("user:1") == value
+
+
+def test_without_gtids_a_feed_starts_after_the_commit_under_way(without_gtids, start_larder):
+    delay_next_commit(without_gtids)
+    writer = threading.Thread(target=without_gtids.execute, args=["UPDATE users SET password = 'new'"])
+    writer.start()
+    eventually(lambda: any("semi-sync" in str(row) for row in without_gtids.execute("SHOW PROCESSLIST")))
+    larder = start_larder(config=without_gtids.backend() + users_route(watch=True))
+    while writer.is_alive():
+        larder.client().get("user:1")
+    wait_for_feed(larder)
+    assert larder.client().get("user:1") == b"new"
+
+
+def test_without_gtids_a_server_that_is_always_committing_holds_nothing_up(without_gtids, watch):
+    without_gtids.execute("CREATE TABLE busy (n INT)")
+    users, done = watch(without_gtids, users_route(watch=True)), threading.Event()
+
+    def write():
+        with without_gtids.connect() as connection, connection.cursor() as cursor:
+            while not done.wait(random.random() / 100):
+                cursor.execute("INSERT INTO busy VALUES (1)")
+
+    writers = [threading.Thread(target=write) for _ in range(6)]
+    without_gtids.execute("SET GLOBAL binlog_group_commit_sync_delay = 20000")
+    try:
+        for writer in writers:
+            writer.start()
+        for n in range(10):
+            read_during(users, "user:1", f"UPDATE users SET password = '{n}' WHERE id = 1")
+            users.catch_up()
+            assert users.get("user:1") == b"%d" % n
+    finally:
+        done.set()
+        without_gtids.execute("SET GLOBAL binlog_group_commit_sync_delay = 0")
+    assert users.purges() == 1
 
 
 def test_what_was_loaded_before_the_feed_connected_is_not_trusted(each_database, start_larder):
@@ -399,8 +445,8 @@ def test_what_was_loaded_before_the_feed_connected_is_not_trusted(each_database,
 def distant(each_database, watch, start_proxy):
     """A watcher behind a proxy. `user:0` is gone only if the route has been purged."""
     create_users(each_database, 3000)
-    proxy = start_proxy(each_database.server.port)
-    watcher = watch(each_database, users_route(watch=True), backend=each_database.backend(port=proxy.port))
+    proxy, routes = start_proxy(each_database.server.port), users_route(watch=True, feed_down_ttl="1h")
+    watcher = watch(each_database, routes, backend=each_database.backend(port=proxy.port))
     assert watcher.get("user:1") == b"pw1"
     watcher.client.set("user:0", b"kept")
     return watcher, proxy
@@ -411,7 +457,7 @@ def test_a_lost_link_is_loud_and_resumes_without_a_purge(distant):
     users.run("FLUSH BINARY LOGS", "DELETE FROM users WHERE id = 5")
     proxy.fail(Fault.REFUSE)
     wait_for_feed(users.larder, state="down")
-    users.larder.wait_for_log("can be served until their ttl")
+    users.larder.wait_for_log("the change feed is down")
     users.database.execute("UPDATE users SET password = 'new' WHERE id = 1")
     users.database.execute("FLUSH BINARY LOGS")
     proxy.heal()
@@ -467,14 +513,56 @@ def test_a_gap_in_the_binlog_purges(distant, loss):
     eventually(lambda: users.client.get_many(["user:0", "user:1"]) == {"user:0": b"pw0", "user:1": b"new"})
 
 
-def test_an_event_too_large_to_hold_is_a_gap(users):
-    users.run("ALTER TABLE users ADD COLUMN photo LONGBLOB")
-    users.client.set("user:1", b"old")
-    users.database.execute(
-        "UPDATE users SET password = 'new', photo = %s WHERE id = 1", [random.randbytes(5 * MIB)]
+def test_a_row_too_large_to_hold_purges_only_its_own_route(users):
+    users.run("ALTER TABLE users ADD COLUMN photo LONGBLOB", "CREATE TABLE uploads (file LONGBLOB)")
+    before = users.larder.peak_rss()
+    sixteen_mib = "CONCAT(REPEAT('x', 10 << 20), REPEAT('y', 6 << 20))"
+    assert not users.dropped_by("INSERT INTO uploads VALUES (REPEAT('x', 5 << 20))")
+    assert not users.dropped_by(
+        f"INSERT INTO uploads VALUES ({sixteen_mib})", "UPDATE uploads SET file = REVERSE(file)"
     )
-    users.larder.wait_for_log("an event is too large")
-    eventually(lambda: users.get("user:1") == b"new")
+    assert users.larder.peak_rss() - before < 12 * MIB
+    assert users.dropped_by("UPDATE users SET photo = REPEAT('x', 5 << 20) WHERE id = 1") == EVERY_USER
+    users.larder.wait_for_log("purged route users: a changed row is too large")
+    assert users.larder.route_stat("marks", "feed_purges") == 1
+
+
+def test_a_compressed_column_does_not_hide_the_key(mariadb_server, watch):
+    database = mariadb_server.create_database()
+    database.execute(
+        "CREATE TABLE users (bio TEXT COMPRESSED, password VARCHAR(999) COMPRESSED, id INT PRIMARY KEY)"
+    )
+    database.insert("users", [("x" * 900, "y" * 900, n) for n in range(5)])
+    users = watch(database, users_route(watch=True))
+    assert users.dropped_by("UPDATE users SET password = REPEAT('z', 900) WHERE id = 1") == {"user:1"}
+    assert users.get("user:1") == b"z" * 900
+
+
+def test_a_feed_that_started_before_select_was_granted_learns_its_table(each_database, watch):
+    create_users(each_database, 4)
+    each_database.execute("CREATE TABLE marks (id INT PRIMARY KEY)")
+    backend = create_user(each_database, "SELECT ON marks", "REPLICATION SLAVE, REPLICATION CLIENT ON *.*")
+    users = watch(each_database, users_route(watch=True), backend=backend)
+    wait_for_feed(users.larder, state="down")
+    users.run(f"GRANT SELECT ON users TO {each_database.name}_user@'127.0.0.1'")
+    wait_for_feed(users.larder)
+    assert users.dropped_by("UPDATE users SET password = 'new' WHERE id = 1") == {"user:1"}
+
+
+def test_writes_to_thousands_of_other_tables_take_no_memory(mariadb_server, watch):
+    database = mariadb_server.create_database()
+    create_users(database, 4)
+    columns = ", ".join(f"c{n} VARCHAR(9)" for n in range(200))
+    tables = [f"{'t' * 50}{n}" for n in range(3000)]
+    users = watch(database, users_route(watch=True))
+    users.run(*(f"CREATE TABLE {table} (id INT, {columns}) ENGINE = MEMORY" for table in tables))
+    # There are more tables than the server keeps open, so each write has a table map of its own.
+    writes = [f"INSERT INTO {table} (id) VALUES (1)" for table in tables]
+    users.run(*writes)
+    before = users.larder.rss()
+    assert not users.dropped_by(*writes * 4)
+    assert users.larder.rss() - before < 2 * MIB
+    database.execute(f"DROP DATABASE {database.name}")
 
 
 def test_an_update_of_a_million_rows_takes_bounded_memory(mariadb_server, watch):

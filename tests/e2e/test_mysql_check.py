@@ -92,7 +92,7 @@ def test_binlog_settings(mariadb_server, check, cleanup):
         passed, printed = check(database.backend() + users_route(watch=True))
     finally:
         database.execute("SET GLOBAL binlog_format = 'ROW', GLOBAL binlog_row_image = 'FULL'")
-    assert passed and "binlog_format = 'ROW'" in printed and "binlog_row_image = 'FULL'" in printed
+    assert not passed and "binlog_format = 'ROW'" in printed and "binlog_row_image = 'FULL'" in printed
 
     for flag, fix in [("--skip-log-bin", "with --log-bin"), ("--binlog-do-db=other", "--binlog-do-db")]:
         database = cleanup(type(mariadb_server)(flag)).create_database()

@@ -9,8 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from pymemcache import serde
 from pymemcache.exceptions import MemcacheServerError
+from pymysql.cursors import DictCursor
 
+from harness import run_larder
 from mysql_routes import create_user, create_users, passwords, route, server_count, users_route
+from objects import is_within_memory_bound
 
 MIB = 1 << 20
 
@@ -71,7 +74,7 @@ def test_every_column_type_comes_out_as_a_person_expects(each_database, start_la
         cursor.execute(f"CREATE TABLE t (id INT PRIMARY KEY, {columns})")
         cursor.execute(f"INSERT INTO t VALUES (1, {', '.join(literals)})")
         cursor.execute("INSERT INTO t (id) VALUES (2)")
-    config = create_user(each_database, "SELECT ON t")
+    config = create_user(each_database, "SELECT ON t").removesuffix('"\n') + '?timezone=UTC"\n'
     config += "".join(route(name, name + ":{id:int}", table="t", select=name) for name in names)
     config += route("row", "row:{id:int}", table="t", select=names)
     config += route("query", "query:{id:int}", query=f"SELECT {', '.join(names)} FROM t WHERE id = :id")
@@ -224,6 +227,77 @@ def test_server_defaults_cannot_freeze_or_shorten_results(each_database, start_l
             cursor.execute("SET GLOBAL autocommit = 1, GLOBAL sql_select_limit = DEFAULT")
 
 
+def test_a_session_has_the_servers_time_zone_unless_the_url_names_one(each_database, start_larder):
+    each_database.execute("SET GLOBAL time_zone = '+09:00'")
+    try:
+        each_database.execute(
+            "CREATE TABLE sessions (id INT PRIMARY KEY, expires DATETIME, made TIMESTAMP NULL)"
+        )
+        each_database.execute(
+            "INSERT INTO sessions VALUES (1, NOW() - INTERVAL 8 HOUR, NULL), "
+            "(2, NOW() + INTERVAL 1 HOUR, '2024-01-01 09:00:00')"
+        )
+        each_database.execute("CREATE VIEW open AS SELECT * FROM sessions WHERE expires > NOW()")
+        routes = route("q", "q:{id:int}", query="SELECT id FROM sessions WHERE id = :id AND expires > NOW()")
+        routes += route("v", "v:{id:int}", table="open", select="made")
+        client = start_larder(config=each_database.backend() + routes).client()
+        assert client.get_many(["q:1", "v:1", "q:2", "v:2"]) == {"q:2": b"2", "v:2": b"2024-01-01 09:00:00"}
+
+        def in_zone(zone):
+            return start_larder(
+                config=each_database.backend().removesuffix('"\n') + f'?timezone={zone}"\n' + routes
+            )
+
+        assert in_zone("+01:00").client().get("v:2") == b"2024-01-01 01:00:00"
+        assert "correct timezone" in in_zone("Nowhere/Land").wait_for_state("v", "failing")
+    finally:
+        each_database.execute("SET GLOBAL time_zone = DEFAULT")
+
+
+@pytest.mark.parametrize("name_type", ["VARCHAR(20)", "TEXT"])
+def test_the_labels_of_a_star_follow_its_table(each_database, start_larder, name_type):
+    each_database.execute(f"CREATE TABLE users (id INT PRIMARY KEY, name {name_type})")
+    each_database.insert("users", ((n, "Ada") for n in range(9)))
+    config = route("users", "user:{id:int}", query="SELECT * FROM users WHERE id = :id")
+    larder = start_larder(config=each_database.backend() + config)
+    for n, change in enumerate(
+        [
+            "COMMENT ''",
+            "ADD pw_hash VARCHAR(9) DEFAULT 'the hash' AFTER id",
+            "RENAME COLUMN pw_hash TO secret",
+            "DROP secret, ADD token VARCHAR(9) DEFAULT 'a token' FIRST",
+            "ADD bio TEXT",
+            "DROP token, DROP bio",
+        ]
+    ):
+        each_database.execute(f"ALTER TABLE users {change}")
+        with each_database.connect() as connection, connection.cursor(DictCursor) as cursor:
+            cursor.execute(f"SELECT * FROM users WHERE id = {n}")
+            assert list(json.loads(larder.client().get(f"user:{n}")).items()) == list(
+                cursor.fetchone().items()
+            )
+    assert larder.route_stat("users", "errors") == 0
+
+
+def test_a_clash_of_collations_is_a_failure_and_never_an_absence(each_database, start_larder):
+    columns = "a VARCHAR(9) COLLATE utf8mb4_general_ci, b VARCHAR(9) COLLATE utf8mb4_unicode_ci"
+    each_database.execute(f"CREATE TABLE t ({columns}, v INT)")
+    each_database.insert("t", [("x", "y", 1), ("é", "y", 2)])
+    each_database.execute("CREATE VIEW named AS SELECT CONCAT(a, b) AS name, v FROM t")
+    config = each_database.backend() + route("t", "t:{name}", table="named", select="v", missing_ttl="1h")
+    config += route("q", "q:{name}", query="SELECT v FROM named WHERE name = :name", missing_ttl="1h")
+    larder = start_larder(config=config)
+    wire = larder.connect()
+    assert wire.get_many("t:éy", "t:xy", "q:xy") == {}
+    for name in ("t", "q"):
+        assert "one collation with COLLATE" in larder.wait_for_state(name, "failing")
+        assert larder.route_stat(name, "absent") == 0
+    assert "0 of 2 routes work" in run_larder("check", "--config", larder.config_path).stdout
+
+    each_database.execute("ALTER VIEW named AS SELECT CONCAT(a, b COLLATE utf8mb4_bin) AS name, v FROM t")
+    assert [wire.get(key) for key in ("t:éy", "t:xy", "q:xy")] == [b"2", b"1", b"1"]
+
+
 def test_a_changed_column_type_is_read_rightly(each_database, start_larder):
     each_database.execute("CREATE TABLE t (id INT PRIMARY KEY, v INT)")
     each_database.insert("t", [(1, 10), (2, 20)])
@@ -351,7 +425,7 @@ def test_many_large_rows_at_once_stay_within_memory(database, start_larder, sour
 
     with ThreadPoolExecutor(count) as pool:
         assert all(pool.map(read, range(count)))
-    assert larder.peak_rss() < 64 * MIB * 1.1 + 32 * MIB
+    assert is_within_memory_bound(larder, 64)
 
 
 def test_explain_shows_the_statement_and_no_secret(database, start_larder):

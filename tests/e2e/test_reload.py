@@ -8,6 +8,7 @@ import ssl
 import pytest
 
 from harness import HOST, Certificates, eventually
+from mysql_routes import create_users, users_route
 
 
 def files(path, *routes):
@@ -94,6 +95,30 @@ def test_a_watched_route_keeps_its_entries_and_its_feed(start_larder, database):
     assert wire.get("user:2") == b"two"
     database.execute("UPDATE users SET password = 'again' WHERE id = 2")
     eventually(lambda: wire.get("user:2") == b"again")
+
+
+def test_new_limits_leave_a_preloaded_and_watched_route_as_it_is(start_larder, database):
+    create_users(database, 100)
+    larder = start_larder(config=database.backend() + users_route(watch=True, preload=True))
+    larder.wait_for_state("users", "ok")
+    larder.wait_until_ready()
+    client = larder.client()
+    assert client.get("user:1") == b"pw1"
+    kept = ("items", "hits", "loads", "feed_purges", "feed_state", "preload_passes", "state")
+    before = larder.route_stats("users")
+
+    limits = 'timeout = "5s"\nmax_loads = 3\n'
+    reload(
+        larder, database.backend() + limits + users_route(watch=True, preload=True, wait="9s", reserve="1MiB")
+    )
+    assert larder.stat("ready")
+    database.execute("DELETE FROM users WHERE id = 2")
+    eventually(lambda: larder.route_stat("users", "absent"))
+    after = larder.route_stats("users")
+    assert {name: after[name] for name in kept} == {name: before[name] for name in kept} | {
+        "items": "99",
+        "loads": "1",
+    }
 
 
 def test_the_gateways_cors_and_the_webhooks_token_change(start_larder):

@@ -1,4 +1,4 @@
-"""`watch` on S3: events from SQS (moto) and from a webhook (MinIO)."""
+"""`watch` on S3: events from SQS (moto) and from a webhook (MinIO and SeaweedFS)."""
 
 import itertools
 import json
@@ -8,7 +8,7 @@ import pytest
 
 import harness
 from harness import HOST, Fault, eventually
-from objects import cached, put_all, request, route
+from objects import cached, credentials_from, put_all, request, route, write_credentials
 
 TOKEN = "a-long-random-token"
 WATCHED = route(watch=True, publish=True, missing_ttl="1h", stale="1h")
@@ -137,7 +137,7 @@ def test_a_dead_queue_is_loud_and_loses_nothing(start_following, bucket, queue, 
     assert larder.client().get("posters/a") == b"old"
 
     proxy.fail(Fault.REFUSE)
-    larder.wait_for_log("the event feed is down")
+    larder.wait_for_log("the change feed is down")
     assert feed_state(larder) == "down"
     bucket.put("posters/a", "new")
     queue.send(event(bucket.name, "posters/a"))
@@ -156,6 +156,48 @@ def test_minio_s_webhook_drops_what_changes(start_larder, cleanup):
     bucket.notify(minio.WEBHOOK)
 
     assert_changes_are_followed(larder, bucket)
+
+
+def test_seaweedfs_s_webhook_drops_what_changes(start_larder, cleanup):
+    port = harness.free_port()
+    seaweed = cleanup(harness.SeaweedFS(webhook=f"http://{HOST}:{port}/events/media", token=TOKEN))
+    bucket = seaweed.create_bucket()
+    larder = start_larder(
+        config=bucket.backend() + f'events_token = "{TOKEN}"\n' + WATCHED, http=port, gateway=True
+    )
+    assert_changes_are_followed(larder, bucket)
+
+    client = larder.client()
+    seaweed.client.put_bucket_versioning(Bucket=bucket.name, VersioningConfiguration={"Status": "Enabled"})
+    for body in (b"first", b"second"):
+        bucket.put("posters/versioned", body)
+        eventually(lambda body=body: client.get("posters/versioned") == body)
+    bucket.delete("posters/versioned")
+    eventually(lambda: client.get("posters/versioned") is None)
+    assert "refused an event" not in larder.log and larder.route_stat("posters", "feed_purges") == 0
+
+
+def test_a_queued_event_in_an_unknown_shape_purges(start_following, bucket, queue):
+    bucket.put("posters/a", "old")
+    larder = start_following(bucket, queue)
+    assert larder.client().get("posters/a") == b"old"
+    queue.send(json.dumps({"kind": "storage#object", "name": "posters/a"}))
+    larder.wait_for_log("purged route posters: an event came in a shape that Larder does not know")
+    assert cached(larder) == set()
+
+
+def test_the_queue_is_read_with_rewritten_credentials(start_larder, bucket, queue, start_proxy, tmp_path):
+    proxy, file = start_proxy(queue.port), tmp_path / "credentials"
+    larder = start_larder(
+        config=bucket.backend() + queue.setting(proxy.port) + WATCHED, env=credentials_from(file)
+    )
+    larder.wait_for_log("the change feed is down")
+    for user in ("first", "second"):
+        write_credentials(file, user, "secret")
+        queue.send(event(bucket.name, "posters/a"))
+        eventually(
+            lambda user=user: proxy.count(f"Credential={user}/".encode()) and feed_state(larder) == "live", 30
+        )
 
 
 @pytest.fixture
@@ -195,6 +237,17 @@ def test_the_webhook_needs_its_token(start_listening):
     assert TOKEN[:-1] not in larder.log
 
     assert post() == 200
+    assert cached(larder) == set()
+
+
+def test_the_webhook_refuses_an_unknown_shape_and_takes_a_name_that_is_not_encoded(start_listening, bucket):
+    larder, post = start_listening()
+    bucket.put("posters/a+b", "old")
+    assert larder.client().get("posters/a+b") == b"old"
+
+    assert post(body=json.dumps({"kind": "storage#object", "name": "posters/a+b"})) == 400
+    larder.wait_for_log("refused an event: the message is not an S3 event notification in a known shape")
+    assert post(body=event(bucket.name, "posters/a+b")) == 200
     assert cached(larder) == set()
 
 

@@ -1,6 +1,7 @@
 """An S3 that misbehaves: a scripted one, and the real one restarted under load."""
 
 import base64
+import json
 import ssl
 import threading
 import time
@@ -13,7 +14,18 @@ from pymemcache.exceptions import MemcacheServerError
 import harness
 from harness import Fault, eventually, run_larder
 from harness.fake_s3 import Exchange, FakeS3
-from objects import MIB, cached, is_within_memory_bound, poster, put_all, route
+from harness.process import ACCESS_KEY, SECRET_KEY
+from objects import (
+    MIB,
+    cached,
+    credentials_from,
+    is_within_memory_bound,
+    poster,
+    put_all,
+    request,
+    route,
+    write_credentials,
+)
 
 POSTERS = {f"posters/{n}": poster(n) for n in range(300)}
 # The fake lists nothing, so this warning ends the start-up check.
@@ -106,6 +118,70 @@ def test_chunks_need_no_length(start_larder, s3):
 
     s3.fail(chunked)
     assert start_larder(config=s3.backend() + route()).client().get("posters/1") == b"all here"
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        [("Content-Disposition", 'attachment; filename="caf\xe9.jpg"'), ("x-amz-meta-title", "caf\xe9")],
+        [("ETag", '"caf\xe9"')],
+        [("Content-Type", "a/b"), ("Content-Type", "c/d"), ("ETag", '"1"'), ("ETag", '"2"')],
+        [("Last-Modified", "yesterday"), ("Expires", "0"), ("x-amz-tagging-count", "few")],
+        [(f"x-amz-meta-{n}", "x") for n in range(300)],
+        [("x-amz-meta-note", "a\x01b"), ("x-amz-meta-a b", "c")],
+    ],
+    ids=["latin-1", "latin-1 etag", "repeated", "malformed", "hundreds", "illegal"],
+)
+def test_no_header_can_fail_a_load(start_larder, s3, headers):
+    def script(exchange):
+        exchange.send_response(200)
+        for name, value in [*headers, ("Content-Length", "6")]:
+            exchange.send_header(name, value)
+        exchange.end_headers()
+        exchange.wfile.write(b"poster")
+
+    s3.fail(script)
+    assert start_larder(config=s3.backend() + route()).client().get("posters/1") == b"poster"
+
+
+def test_a_real_object_with_a_latin_1_header(start_larder, cleanup):
+    minio = cleanup(harness.MinIO())
+    bucket = minio.create_bucket()
+    allow_anyone(bucket, "s3:PutObject")
+    disposition = 'attachment; filename="caf\xe9.jpg"'
+    path = f"/{bucket.name}/posters/1"
+    assert request(minio.port, path, "PUT", b"poster", Content_Disposition=disposition).status == 200
+    assert minio.client.head_object(Bucket=bucket.name, Key="posters/1")["ContentDisposition"] == disposition
+    assert start_larder(config=bucket.backend() + route()).client().get("posters/1") == b"poster"
+
+
+def allow_anyone(bucket, action):
+    objects = f"arn:aws:s3:::{bucket.name}/*"
+    grant = {"Effect": "Allow", "Principal": "*", "Action": action, "Resource": objects}
+    policy = json.dumps({"Version": "2012-10-17", "Statement": [grant]})
+    bucket.server.client.put_bucket_policy(Bucket=bucket.name, Policy=policy)
+
+
+def test_a_public_bucket_needs_no_credentials(start_larder, cleanup, tmp_path):
+    bucket = cleanup(harness.MinIO()).create_bucket()
+    bucket.put("posters/1", "poster")
+    allow_anyone(bucket, "s3:GetObject")
+    env = credentials_from(tmp_path / "none")
+    larder = start_larder(config=bucket.backend() + "anonymous = true\n" + route(), env=env)
+    larder.wait_for_state("posters", "ok")
+    assert larder.client().get("posters/1") == b"poster"
+    assert run_larder("check", "--config", larder.config_path, env=env).returncode == 0
+
+
+def test_a_rewritten_credentials_file_is_read_again(start_larder, cleanup, tmp_path):
+    bucket, file = cleanup(harness.MinIO()).create_bucket(), tmp_path / "credentials"
+    bucket.put("posters/1", "poster")
+    write_credentials(file, ACCESS_KEY, "revoked")
+    larder = start_larder(config=bucket.backend() + route(), env=credentials_from(file))
+    assert larder.client().get("posters/1") is None
+    assert "correct the AWS credentials" in larder.wait_for_state("posters", "failing")
+    write_credentials(file, ACCESS_KEY, SECRET_KEY)
+    assert larder.client().get("posters/1") == b"poster"
 
 
 def test_an_https_endpoint_must_have_a_trusted_certificate(start_larder, cleanup, certificates):

@@ -77,9 +77,13 @@ def test_a_preload_runs_again_without_downloading_what_has_not_changed(start_lar
     larder.wait_until_ready()
     downloaded = proxy.bytes_from_origin
     bucket.put("posters/added", "new")
+    bucket.put("posters/4", "changed")
 
     eventually(lambda: "posters/added" in cached(larder) and larder.route_stat("posters", "unchanged") >= 5)
     assert proxy.bytes_from_origin - downloaded < 100_000
+    # The listing's ETags tell what has not changed. The start-up check asks for the first object.
+    assert [proxy.count(b"/posters/%d" % n) for n in range(1, 5)] == [1, 1, 1, 2]
+    assert larder.client().get("posters/4") == b"changed"
 
 
 def test_a_preload_that_does_not_fit_stops(start_larder, tmp_path):

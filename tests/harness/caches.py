@@ -120,6 +120,14 @@ class Larder(Cache):
     def route_stat(self, route: str, field: str) -> int:
         return int(self.route_stats(route)[field])
 
+    def wait_for_state(self, route: str, state: str, timeout: float = 30) -> str:
+        """Waits for a route's health, and returns its reason."""
+        what = f"route {route} to be {state}"
+        stats = eventually(
+            lambda: s if (s := self.route_stats(route))["state"] == state else None, timeout, what=what
+        )
+        return stats.get("reason", "")
+
     def wait_until_ready(self, timeout: float = 60) -> None:
         """Waits for the first preload of every route."""
         eventually(lambda: self.stat("ready"), timeout, what="the preloads")

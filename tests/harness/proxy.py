@@ -23,6 +23,7 @@ class Fault(enum.Enum):
     DRIP = "Replies come ten bytes a second."
     CUT = "The connection is closed in the middle of a reply."
     RESET = "The connection is reset in the middle of a reply."
+    SWALLOW = "Requests vanish, and the connections that carried them never work again."
     REFUSE = "Open connections are reset and new ones refused."
 
 
@@ -34,6 +35,7 @@ class _Link:
     passed: int = 0
     waiting: bool = False
     held: bool = False
+    dead: bool = False
 
     def reset(self) -> None:
         if not self.client.is_closing():
@@ -56,7 +58,8 @@ class Proxy:
         self.bytes_from_origin = 0
         # The most connections that have been waiting for a reply at one time.
         self.peak_waiting = 0
-        self._target = target
+        # Where new connections go. Those that are open stay where they are.
+        self.target = target
         self._sent = bytearray()
         self._links: set[_Link] = set()
         self._fault: Fault | None = None
@@ -76,10 +79,15 @@ class Proxy:
         """On how many connections HANG is holding a reply now."""
         return sum(link.held for link in self._links.copy())
 
+    @property
+    def sent(self) -> bytes:
+        """All that clients have sent."""
+        assert self.bytes_to_origin <= RECORD_LIMIT, "more was sent than is recorded"
+        return bytes(self._sent)
+
     def count(self, text: bytes) -> int:
         """How often clients have sent `text`, such as b"GET /bucket/key"."""
-        assert self.bytes_to_origin <= RECORD_LIMIT, "more was sent than is recorded"
-        return self._sent.count(text)
+        return self.sent.count(text)
 
     def fail(self, fault: Fault, *, after: int = 0) -> None:
         """Starts a fault. It strikes each connection once `after` more reply bytes have passed."""
@@ -135,7 +143,7 @@ class Proxy:
     async def _serve(self, requests: asyncio.StreamReader, client: asyncio.StreamWriter) -> None:
         self.connections += 1
         with contextlib.closing(client), contextlib.suppress(OSError, asyncio.CancelledError):
-            replies, origin = await asyncio.open_connection(HOST, self._target, limit=CHUNK)
+            replies, origin = await asyncio.open_connection(HOST, self.target, limit=CHUNK)
             link = _Link(client, origin)
             self._links.add(link)
             pumps = [
@@ -153,6 +161,9 @@ class Proxy:
 
     async def _pump_requests(self, requests: asyncio.StreamReader, link: _Link) -> None:
         while data := await requests.read(CHUNK):
+            link.dead |= self._fault is Fault.SWALLOW
+            if link.dead:
+                continue
             self.bytes_to_origin += len(data)
             self._sent += data[: RECORD_LIMIT - len(self._sent)]
             link.waiting = True
@@ -183,7 +194,7 @@ class Proxy:
             link.held = True
             await asyncio.sleep(0.005)
         link.held = False
-        if self._fault is None:
+        if self._fault in (None, Fault.SWALLOW):
             return wanted
         if link.passed < self._after:
             return min(wanted, self._after - link.passed)

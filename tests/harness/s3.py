@@ -70,11 +70,17 @@ class MinIO(S3Server):
 
 
 class SeaweedFS(S3Server):
-    """It takes its one account from the AWS_* variables, as it does under Compose."""
+    """It takes its one account from the AWS_* variables, as it does under Compose.
 
-    def __init__(self) -> None:
+    With `webhook`, it posts the events of all buckets to that URL.
+    """
+
+    def __init__(self, *, webhook: str | None = None, token: str = "") -> None:
         weed = find_program("weed")
         super().__init__()
+        if webhook:
+            settings = f'enabled = true\nendpoint = "{webhook}"\nbearer_token = "{token}"\n'
+            (self.folder / "notification.toml").write_text(f"[notification.webhook]\n{settings}")
         ports = [f"-{part}.port={free_port()}" for part in ("master", "volume", "filer")]
         self._grpc = {part: free_port() for part in ("master", "volume", "filer", "s3")}
         ports += [f"-{part}.port.grpc={port}" for part, port in self._grpc.items()]

@@ -15,7 +15,7 @@ use tokio_rustls::rustls::pki_types::ServerName;
 use crate::cli::variable;
 use crate::config::address::{Address, Endpoint};
 use crate::document::values;
-use crate::security;
+use crate::tls::{self, Verify};
 
 const DEFAULT_PORT: u16 = 11211;
 
@@ -122,7 +122,8 @@ impl Servers {
         }
         let identity =
             self.tls_cert.as_deref().map(|chain| (chain, self.tls_key.as_deref().unwrap_or(chain)));
-        Ok(Some(Arc::new(security::client_config(self.tls_ca.as_deref(), identity)?).into()))
+        let roots = self.tls_ca.as_deref().map_or_else(|| Ok(tls::system_roots()), tls::roots)?;
+        Ok(Some(Arc::new(tls::client_config(Verify::ChainAndName(roots), identity)?).into()))
     }
 }
 

@@ -92,7 +92,7 @@ async fn serve(plan: &Plan, listeners: Listeners, security: Security, handled: S
     handled.thread_unblock()?;
 
     let greeting = greeting(plan, &listeners);
-    let mut node = Node::start(plan, listeners, security)?;
+    let node = Node::start(plan, listeners, security)?;
     info!("{greeting}");
     loop {
         tokio::select! {

@@ -9,16 +9,16 @@ use tracing::warn;
 use super::listeners::Listeners;
 use super::plan::Plan;
 use crate::cache::Cache;
-use crate::cli::feeds::Feeds;
 use crate::cli::variable;
 use crate::config::Config;
+use crate::feeds::Feeds;
 use crate::http::{Admin, Cors, Gateway};
 use crate::security::Security;
 use crate::server::Server;
 
 pub struct Node {
     cache: Arc<Cache>,
-    feeds: Feeds,
+    feeds: Arc<Feeds>,
     gateways: Vec<Arc<Gateway>>,
     pub server: Server,
 }
@@ -27,12 +27,12 @@ impl Node {
     /// Call it in the origin runtime. The routes are in force before any client is accepted.
     pub fn start(plan: &Plan, listeners: Listeners, security: Security) -> Result<Node> {
         let cache = Cache::start(plan.store.clone());
-        let mut feeds = Feeds::new(&cache);
-        apply_routes(&plan.config, &cache, &mut feeds);
+        let feeds = Feeds::new(cache.clone());
+        apply_routes(&plan.config, &cache, &feeds);
         let server = Server::start(cache.clone(), plan.server.clone(), listeners.cache, security)
             .context("cannot start the workers")?;
         for listener in listeners.http {
-            Admin::start(cache.clone(), server.clients().clone(), feeds.s3.clone(), listener)?;
+            Admin::start(cache.clone(), server.clients().clone(), feeds.clone(), listener)?;
         }
         let gateway = |listener| {
             Gateway::start(cache.clone(), listener, plan.server.max_connections, plan.server.idle_timeout)
@@ -44,12 +44,12 @@ impl Node {
     }
 
     /// Reads everything before it changes anything, and describes the new routes.
-    pub fn reload(&mut self, plan: &Plan) -> Result<String> {
+    pub fn reload(&self, plan: &Plan) -> Result<String> {
         let (config, security) = (plan.reread(&variable)?, plan.security.load()?);
         if plan.is_outdated_by(&config) {
             warn!("the settings at the top of the file changed; they take effect at the next restart");
         }
-        apply_routes(&config, &self.cache, &mut self.feeds);
+        apply_routes(&config, &self.cache, &self.feeds);
         self.set_cors(plan, &config);
         self.server.set_security(security);
         Ok(describe_routes(&config))
@@ -61,14 +61,13 @@ impl Node {
     }
 }
 
-fn apply_routes(config: &Config, cache: &Arc<Cache>, feeds: &mut Feeds) {
+fn apply_routes(config: &Config, cache: &Arc<Cache>, feeds: &Feeds) {
     config.warnings.iter().for_each(|warning| warn!("{warning}"));
-    cache.set_routes(config.route_options());
-    feeds.follow(config);
+    cache.set_routes(config.routes.clone());
+    feeds.set(config.feeds.clone());
 }
 
 pub fn describe_routes(config: &Config) -> String {
-    let mut routes =
-        config.routes.iter().map(|route| format!("{} ({})", route.options.name, route.options.key));
+    let mut routes = config.routes.iter().map(|route| format!("{} ({})", route.name, route.key));
     if config.routes.is_empty() { "no routes".into() } else { format!("routes: {}", routes.join(", ")) }
 }

@@ -1,4 +1,4 @@
-//! A `mysql://` URL, read once for both drivers: sqlx for rows and mysql_async for the binlog.
+//! A `mysql://` URL, read once for both kinds of connection: sqlx's for rows, and the binlog's.
 
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -6,7 +6,10 @@ use std::path::{Path, PathBuf};
 use percent_encoding::percent_decode_str;
 use sqlx::ConnectOptions;
 use sqlx::mysql::{MySqlConnectOptions, MySqlSslMode};
+use tokio_rustls::rustls::ClientConfig;
 use url::Url;
+
+use crate::tls::{self, Verify};
 
 const EXAMPLE: &str = "write mysql://user:password@host:3306/database, and percent-encode \
                        any of @ : / ? # % in the password";
@@ -24,6 +27,8 @@ pub struct Address {
     pub ssl_ca: Option<PathBuf>,
     /// A client certificate and its key.
     pub ssl_identity: Option<(PathBuf, PathBuf)>,
+    /// Without one, a session has the server's own, as any client's has.
+    pub time_zone: Option<String>,
 }
 
 impl Address {
@@ -40,6 +45,7 @@ impl Address {
             Err(_) => Err(format!("the URL does not decode to UTF-8; {EXAMPLE}")),
         };
         let (mut mode, mut ssl_ca, mut cert, mut key, mut socket) = (None, None, None, None, None);
+        let mut time_zone = None;
         for (name, value) in url.query_pairs() {
             let path = Some(folder.join(&*value));
             match &*name.to_ascii_lowercase().replace(['-', '_'], "") {
@@ -48,10 +54,11 @@ impl Address {
                 "sslcert" => cert = path,
                 "sslkey" => key = path,
                 "socket" => socket = path,
+                "timezone" => time_zone = Some(zone_name(&value)?),
                 "charset" if value.starts_with("utf8") => {}
                 _ => {
                     return Err("the URL has an unknown parameter; it takes ssl-mode, ssl-ca, ssl-cert, \
-                                ssl-key and socket"
+                                ssl-key, socket and timezone"
                         .into());
                 }
             }
@@ -74,7 +81,36 @@ impl Address {
             ssl_mode,
             ssl_ca,
             ssl_identity: cert.zip(key),
+            time_zone,
         })
+    }
+
+    /// Finds a missing file now, while the configuration can still be refused.
+    pub(super) fn with_readable_files(self) -> Result<Address, String> {
+        let identity = self.ssl_identity.iter().flat_map(|(cert, key)| [cert, key]);
+        for path in self.ssl_ca.iter().chain(identity) {
+            tls::read(path).map_err(|error| format!("{error:#}"))?;
+        }
+        Ok(self)
+    }
+
+    /// What sqlx makes of the same settings, for the binlog's connection. `None` means plain text.
+    pub(super) fn tls_config(&self) -> anyhow::Result<Option<ClientConfig>> {
+        let roots = || {
+            let mut roots = tls::system_roots();
+            roots.extend(
+                self.ssl_ca.as_deref().map(tls::roots).transpose()?.into_iter().flat_map(|own| own.roots),
+            );
+            anyhow::Ok(roots)
+        };
+        let verify = match self.ssl_mode {
+            MySqlSslMode::Disabled => return Ok(None),
+            MySqlSslMode::Preferred | MySqlSslMode::Required => Verify::Nothing,
+            MySqlSslMode::VerifyCa => Verify::Chain(roots()?),
+            MySqlSslMode::VerifyIdentity => Verify::ChainAndName(roots()?),
+        };
+        let identity = self.ssl_identity.as_ref().map(|(cert, key)| (cert.as_path(), key.as_path()));
+        tls::client_config(verify, identity).map(Some)
     }
 
     pub(super) fn connect_options(&self) -> MySqlConnectOptions {
@@ -83,7 +119,9 @@ impl Address {
             .port(self.port)
             .username(&self.user)
             .ssl_mode(self.ssl_mode)
-            // In a route's query, `||` means what it means in any other client.
+            // The driver would set all of these. A route's query must mean what it means in any other client.
+            .timezone(None)
+            .set_names(false)
             .pipes_as_concat(false)
             .no_engine_substitution(false)
             .disable_statement_logging();
@@ -104,6 +142,17 @@ impl Address {
         }
         options
     }
+}
+
+/// A name such as `Asia/Tokyo` or an offset such as `+09:00`, with nothing that could end an SQL string.
+fn zone_name(text: &str) -> Result<String, String> {
+    // A `+` in a URL's query arrives as a space.
+    let zone = text.replace(' ', "+");
+    if zone.is_empty() || !zone.chars().all(|c| c.is_ascii_alphanumeric() || "+-:/_".contains(c)) {
+        return Err("timezone is an offset such as +09:00, or a name such as UTC or Asia/Tokyo".into());
+    }
+    // A server knows names only if its time zone tables have been filled.
+    Ok(if zone.eq_ignore_ascii_case("UTC") { "+00:00".into() } else { zone })
 }
 
 impl fmt::Display for Address {
@@ -145,6 +194,7 @@ mod tests {
             "mysql://app:secret@db/movies?ssl-mod=required",
             "mysql://app@db/movies?ssl-mode=secret",
             "mysql://app@db/movies?ssl-key=secret",
+            "mysql://app@db/movies?timezone=secret'",
         ] {
             let error = parse(url).err().expect(url);
             assert!(!error.contains("secret"), "{error}");

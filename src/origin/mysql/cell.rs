@@ -10,7 +10,7 @@ use sqlx::mysql::{MySqlColumn, MySqlRow};
 use sqlx::{Column, Decode, MySql, Row, Type, TypeInfo};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Kind {
+pub enum Kind {
     Signed,
     Unsigned,
     Bit,
@@ -43,6 +43,10 @@ impl Kind {
             name if name == "SET" || <str as Type<MySql>>::compatible(info) => Kind::Text,
             _ => Kind::Binary,
         }
+    }
+
+    pub fn is_temporal(self) -> bool {
+        matches!(self, Kind::Date | Kind::DateTime | Kind::Time)
     }
 
     /// Whether the bytes on the wire are already the text.

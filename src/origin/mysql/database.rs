@@ -1,36 +1,20 @@
-//! The connections to one server, and running a statement on them.
-//!
-//! A connection goes back on the idle list only after a statement has ended cleanly. A cancelled
-//! load simply drops its connection, so nothing half read is ever reused. sqlx's own pool cannot
-//! promise that, and it pings on every release. The cache's `max_loads` bounds how many are open.
+//! Running statements on a backend's server.
 
-use std::path::Path;
-use std::sync::{Arc, Once, Weak};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::TryStreamExt;
-use parking_lot::Mutex;
-use sqlx::mysql::{MySqlArguments, MySqlColumn, MySqlConnectOptions, MySqlRow};
-use sqlx::{Arguments, AssertSqlSafe, Connection, Executor, MySqlConnection, SqlSafeStr, Statement as _};
+use sqlx::mysql::{MySqlArguments, MySqlColumn, MySqlRow};
+use sqlx::{Arguments, AssertSqlSafe, Connection as _, Executor, SqlSafeStr, Statement as _};
 
+use super::address::Address;
+use super::cell;
 use super::fault::Failure;
-use super::{Address, cell};
+use super::pool::{Connection, Lease, Pool};
 use crate::origin::{Error, Fault};
 
-/// A server that accepts and then says nothing must not hold up the next attempt for long.
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
-/// An unused connection is closed after one to two of these, well before a firewall forgets it.
-const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
-/// Prepared statements on each connection. The server allows 16,382 for all of its clients.
-const STATEMENTS: usize = 48;
-
 pub struct Database {
-    address: Address,
-    options: MySqlConnectOptions,
-    timeout: Duration,
-    /// The most recently used comes last, and is taken first.
-    idle: Mutex<Vec<(MySqlConnection, Instant)>>,
-    reaper: Once,
+    pub pool: Arc<Pool>,
 }
 
 /// A bound parameter. Key text reaches SQL in no other way.
@@ -40,6 +24,17 @@ pub(super) enum Param<'a> {
     Unsigned(u64),
     Text(&'a str),
     Bytes(&'a [u8]),
+}
+
+impl Param<'_> {
+    /// Every character set can hold such a parameter.
+    pub fn is_ascii(&self) -> bool {
+        match self {
+            Param::Signed(_) | Param::Unsigned(_) => true,
+            Param::Text(text) => text.is_ascii(),
+            Param::Bytes(bytes) => bytes.is_ascii(),
+        }
+    }
 }
 
 pub(super) struct Statement<'a> {
@@ -69,45 +64,23 @@ impl Sink for () {
     }
 }
 
-/// A connection in use. If its load is given up, the server has hung or gone, and the idle
-/// connections are as suspect: each would cost another load its whole timeout.
-struct Lease<'a> {
-    database: &'a Database,
-    reused: bool,
-    answered: bool,
-}
-
-impl Drop for Lease<'_> {
-    fn drop(&mut self) {
-        if !self.answered {
-            self.database.idle.lock().clear();
-        }
-    }
-}
-
 impl Database {
-    /// Reads the URL, whose paths are relative to `folder`, without connecting.
-    /// `timeout` is the backend's: the server stops a statement that outlasts it.
-    pub fn new(url: &str, folder: &Path, timeout: Duration) -> Result<Arc<Database>, String> {
-        let address = Address::parse(url, folder)?;
-        let identity = address.ssl_identity.iter().flat_map(|(cert, key)| [cert, key]);
-        for path in address.ssl_ca.iter().chain(identity) {
-            std::fs::File::open(path).map_err(|error| format!("cannot read {}: {error}", path.display()))?;
-        }
-        let options = address.connect_options().statement_cache_capacity(STATEMENTS);
-        Ok(Arc::new(Database { address, options, timeout, idle: Mutex::default(), reaper: Once::new() }))
+    /// Nothing connects until a statement is run.
+    pub fn new(address: Address, timeout: Duration, max_loads: usize) -> Arc<Database> {
+        // One more, so that probes and the feed's questions do not wait for loads.
+        Arc::new(Database { pool: Pool::new(address, timeout, max_loads + 1) })
     }
 
     pub fn address(&self) -> &Address {
-        &self.address
+        &self.pool.address
     }
 
     pub fn timeout(&self) -> Duration {
-        self.timeout
+        self.pool.timeout
     }
 
     /// The rows of a small statement about the server or its schema, as text, within the timeout.
-    pub async fn ask(self: &Arc<Self>, sql: &str, params: &[&str]) -> Result<Vec<Vec<String>>, Failure> {
+    pub async fn ask(&self, sql: &str, params: &[&str]) -> Result<Vec<Vec<String>>, Failure> {
         let params: Vec<Param> = params.iter().map(|text| Param::Text(text)).collect();
         let mut rows = Vec::new();
         self.in_time(self.run(&Statement { sql: sql.into(), params: &params, keep: false }, &mut rows))
@@ -120,25 +93,23 @@ impl Database {
         &self,
         work: impl Future<Output = Result<T, Failure>>,
     ) -> Result<T, Failure> {
-        tokio::time::timeout(self.timeout, work).await.unwrap_or_else(|_| Err(self.silence(self.timeout)))
+        let silence = |_| Err(Failure::silence(self.timeout(), self.address()));
+        tokio::time::timeout(self.timeout(), work).await.unwrap_or_else(silence)
     }
 
     /// Runs a statement in one round trip. It is safe to cancel.
-    pub(super) async fn run(
-        self: &Arc<Self>,
-        statement: &Statement<'_>,
-        sink: &mut impl Sink,
-    ) -> Result<(), Failure> {
+    pub(super) async fn run(&self, statement: &Statement<'_>, sink: &mut impl Sink) -> Result<(), Failure> {
         loop {
-            let (mut connection, mut lease) = self.lease().await?;
+            let (mut connection, mut lease) = self.pool.lease().await?;
             let sql = AssertSqlSafe(statement.sql.clone());
-            let mut rows =
-                connection.fetch(sqlx::query_with(sql, bind(statement.params)).persistent(statement.keep));
+            let mut rows = connection
+                .driver
+                .fetch(sqlx::query_with(sql, bind(statement.params)).persistent(statement.keep));
             let outcome = loop {
                 match rows.try_next().await {
                     Ok(Some(row)) => {
                         // From here on the sink has seen rows, so the statement cannot run again.
-                        (lease.reused, lease.answered) = (false, true);
+                        (lease.is_reused, lease.was_answered) = (false, true);
                         sink.row(&row).await?;
                     }
                     end => break end.map(|_| ()),
@@ -146,84 +117,58 @@ impl Database {
             };
             drop(rows);
             if let Some(outcome) = self.settle(connection, lease, outcome) {
-                return outcome;
+                return outcome.map_err(|failure| blame_collations(failure, statement.params));
             }
         }
     }
 
     /// The columns that a statement would give, without running it.
-    pub(super) async fn columns(self: &Arc<Self>, sql: &str) -> Result<Vec<MySqlColumn>, Failure> {
+    pub(super) async fn columns(&self, sql: &str) -> Result<Vec<MySqlColumn>, Failure> {
         loop {
-            let (mut connection, lease) = self.lease().await?;
+            let (mut connection, lease) = self.pool.lease().await?;
             // A statement that is already prepared would describe the table as it was.
-            let mut outcome = connection.clear_cached_statements().await.map(|()| Vec::new());
+            let mut outcome = connection.driver.clear_cached_statements().await.map(|()| Vec::new());
             if outcome.is_ok() {
-                let prepared = connection.prepare(AssertSqlSafe(sql).into_sql_str()).await;
+                let prepared = connection.driver.prepare(AssertSqlSafe(sql).into_sql_str()).await;
                 outcome = prepared.map(|statement| statement.columns().to_vec());
             }
             if let Some(outcome) = self.settle(connection, lease, outcome) {
-                return outcome;
+                // No key has been sent, so no key is to blame.
+                return outcome
+                    .map_err(|failure| blame_collations(failure, &[]).of_every_key(Fault::Mistake));
             }
         }
-    }
-
-    async fn lease(self: &Arc<Self>) -> Result<(MySqlConnection, Lease<'_>), Failure> {
-        let idle = self.idle.lock().pop();
-        let reused = idle.is_some();
-        let connection = match idle {
-            Some((connection, _)) => connection,
-            // Boxed, because connecting is rare and its future is large.
-            None => match tokio::time::timeout(CONNECT_TIMEOUT, Box::pin(self.connect())).await {
-                Ok(connected) => connected.map_err(|error| Failure::new(&error, &self.address))?,
-                Err(_) => return Err(self.silence(CONNECT_TIMEOUT)),
-            },
-        };
-        Ok((connection, Lease { database: self, reused, answered: false }))
     }
 
     /// Keeps the connection if it is sound. `None` means that it went bad while idle: try again.
     fn settle<T>(
         &self,
-        mut connection: MySqlConnection,
+        connection: Connection,
         mut lease: Lease<'_>,
         outcome: Result<T, sqlx::Error>,
     ) -> Option<Result<T, Failure>> {
-        let outcome = outcome.map_err(|error| Failure::new(&error, &self.address));
+        let outcome = outcome.map_err(|error| Failure::new(&error, self.address()));
         let failure = outcome.as_ref().err();
-        lease.answered = !failure.is_some_and(Failure::blames_connection);
-        if !lease.answered && lease.reused {
+        lease.was_answered = !failure.is_some_and(Failure::blames_connection);
+        if !lease.was_answered && lease.is_reused {
             return None;
         }
-        if lease.answered
+        if lease.was_answered
             && failure.is_none_or(|failure| failure.number.is_some() && failure.error.fault != Fault::Outage)
         {
-            connection.shrink_buffers();
-            self.idle.lock().push((connection, Instant::now()));
+            lease.give_back(connection);
         }
         Some(outcome)
     }
+}
 
-    async fn connect(self: &Arc<Self>) -> Result<MySqlConnection, sqlx::Error> {
-        self.reaper.call_once(|| drop(tokio::spawn(close_idle(Arc::downgrade(self)))));
-        let mut connection = MySqlConnection::connect_with(&self.options).await?;
-        // Dropping a connection does not stop its statement, so the server must. Each of the two
-        // servers runs one of these comments: MariaDB skips those for MySQL 5.7 and later.
-        // The rest undoes server defaults that would give old, uncommitted or missing rows.
-        let milliseconds = self.timeout.as_millis().clamp(1, u32::MAX.into());
-        let settings = format!(
-            "SET autocommit = 1, sql_select_limit = {} \
-             /*!50708 , max_execution_time = {milliseconds} */ /*M! , max_statement_time = {milliseconds}e-3 */; \
-             SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED, READ ONLY",
-            u64::MAX
-        );
-        connection.execute(AssertSqlSafe(settings)).await?;
-        Ok(connection)
+/// ASCII fits every collation, so a clash with such parameters lies in the statement, and not in a key.
+fn blame_collations(mut failure: Failure, params: &[Param<'_>]) -> Failure {
+    if failure.is_about_collations() && params.iter().all(Param::is_ascii) {
+        let fix = "give the expression one collation with COLLATE, in the view or the query";
+        failure.error = Error::mistake(format!("{}; {fix}", failure.error));
     }
-
-    fn silence(&self, waited: Duration) -> Failure {
-        let waited = humantime::format_duration(waited);
-        Error::outage(format!("MySQL at {} did not answer within {waited}", self.address)).into()
-    }
+    failure
 }
 
 fn bind(params: &[Param<'_>]) -> MySqlArguments {
@@ -239,17 +184,4 @@ fn bind(params: &[Param<'_>]) -> MySqlArguments {
         added.expect("integers and strings always encode");
     }
     arguments
-}
-
-async fn close_idle(database: Weak<Database>) {
-    loop {
-        tokio::time::sleep(IDLE_TIMEOUT).await;
-        let Some(database) = database.upgrade() else { return };
-        let old: Vec<_> =
-            database.idle.lock().extract_if(.., |(_, since)| since.elapsed() > IDLE_TIMEOUT).collect();
-        for (connection, _) in old {
-            // The goodbye only keeps the server's log quiet, so its failure does not matter.
-            let _ = tokio::time::timeout(CONNECT_TIMEOUT, connection.close()).await;
-        }
-    }
 }

@@ -1,14 +1,21 @@
 //! What a driver's error means for the cache, in words that are safe to log.
 
-use std::io::ErrorKind;
+use std::io;
 
 use sqlx::mysql::MySqlDatabaseError;
+use tokio_rustls::rustls::{self, AlertDescription};
 
-use super::Address;
+use super::address::Address;
 use crate::origin::{Error, Fault};
 
+const TLS_FIX: &str = "check ssl-mode and ssl-ca in the backend's url";
+const CIPHER_FIX: &str = "Larder speaks TLS 1.3, and TLS 1.2 with ECDHE but not DHE; add an ECDHE cipher such as \
+                          ECDHE-RSA-AES128-GCM-SHA256 to the server's ssl_cipher, or use ssl-mode=disabled";
+pub const LOGIN_FIX: &str = "Larder logs in with caching_sha2_password, mysql_native_password or sha256_password; \
+                             give its user one of those with ALTER USER";
+
 /// A failed statement.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Failure {
     pub error: Error,
     /// The server's error number, if it gave one.
@@ -28,37 +35,95 @@ impl From<Failure> for Error {
 }
 
 impl Failure {
-    pub(super) fn new(error: &sqlx::Error, address: &Address) -> Failure {
-        let tls = "check ssl-mode and ssl-ca in the backend's url";
-        let error = match error {
+    pub fn new(error: &sqlx::Error, address: &Address) -> Failure {
+        match error {
             sqlx::Error::Database(error) => {
                 let error = error.downcast_ref::<MySqlDatabaseError>();
-                let (number, state) = (error.number(), error.code().unwrap_or_default());
-                return Failure { error: refusal(number, state, error.message()), number: Some(number) };
+                Failure::refusal(error.number(), error.code().unwrap_or_default(), error.message())
             }
-            // This is how rustls reports a certificate that it does not accept.
-            sqlx::Error::Io(error) if error.kind() == ErrorKind::InvalidData => {
-                Error::mistake(format!("TLS with MySQL at {address} failed: {error}; {tls}"))
-            }
-            sqlx::Error::Tls(error) | sqlx::Error::Configuration(error) => {
-                Error::mistake(format!("TLS with MySQL at {address} failed: {error}; {tls}"))
-            }
-            sqlx::Error::Io(error) => Error::outage(format!("cannot reach MySQL at {address}: {error}")),
+            sqlx::Error::Tls(error) | sqlx::Error::Configuration(error) => Failure::tls(error, address),
+            sqlx::Error::Io(error) => Failure::io(error, address),
             // The driver's own words may quote the packet, and so a value.
-            _ => Error::outage(format!("the server at {address} sent a reply that is not valid MySQL")),
-        };
-        error.into()
+            _ => Failure::garbled(address),
+        }
     }
 
-    /// Whether the server could not compare a key with its column: an emoji against latin1, or
-    /// text that is no date. One such key fails its whole batch.
-    pub(super) fn is_unfit_key(&self) -> bool {
-        matches!(self.number, Some(1267 | 1270 | 1271 | 1292 | 1300 | 1366 | 1525 | 3854 | 3988))
+    /// The same for an attempt to connect, which fails for every key alike.
+    pub fn to_connect(error: &sqlx::Error, address: &Address) -> Failure {
+        let failure = match error {
+            // No value has been sent yet, and the driver's words name the login method that it lacks.
+            sqlx::Error::Protocol(cause) => {
+                Error::mistake(format!("cannot log in to MySQL at {address}: {cause}; {LOGIN_FIX}")).into()
+            }
+            _ => Failure::new(error, address),
+        };
+        failure.of_every_key(Fault::Outage)
+    }
+
+    /// An error that is not known is taken for one key's. This says what it is where it cannot be that.
+    pub fn of_every_key(mut self, fault: Fault) -> Failure {
+        if self.error.fault == Fault::Key {
+            self.error.fault = fault;
+        }
+        self
+    }
+
+    pub fn refusal(number: u16, state: &str, message: &str) -> Failure {
+        Failure { error: refusal(number, state, message), number: Some(number) }
+    }
+
+    pub fn io(error: &io::Error, address: &Address) -> Failure {
+        let failed =
+            |fix| Error::mistake(format!("TLS with MySQL at {address} failed: {error}; {fix}")).into();
+        match error.get_ref().and_then(|inner| inner.downcast_ref::<rustls::Error>()) {
+            Some(
+                rustls::Error::PeerIncompatible(_)
+                | rustls::Error::AlertReceived(
+                    AlertDescription::HandshakeFailure
+                    | AlertDescription::InsufficientSecurity
+                    | AlertDescription::ProtocolVersion,
+                ),
+            ) => failed(CIPHER_FIX),
+            Some(_) => failed(TLS_FIX),
+            None => Error::outage(format!("cannot reach MySQL at {address}: {error}")).into(),
+        }
+    }
+
+    pub fn tls(cause: impl std::fmt::Display, address: &Address) -> Failure {
+        Error::mistake(format!("TLS with MySQL at {address} failed: {cause}; {TLS_FIX}")).into()
+    }
+
+    pub fn garbled(address: &Address) -> Failure {
+        Error::outage(format!("the server at {address} sent a reply that is not valid MySQL")).into()
+    }
+
+    pub fn silence(waited: std::time::Duration, address: &Address) -> Failure {
+        let waited = humantime::format_duration(waited);
+        Error::outage(format!("MySQL at {address} did not answer within {waited}")).into()
+    }
+
+    /// Whether the server could not convert text to a column's character set or collation.
+    pub fn is_about_charsets(&self) -> bool {
+        self.is_about_collations() || matches!(self.number, Some(1300 | 1366 | 3854 | 3988))
+    }
+
+    pub fn is_about_collations(&self) -> bool {
+        matches!(self.number, Some(1267 | 1270 | 1271))
+    }
+
+    /// Whether the server took text for a date or time, which it was not.
+    pub fn is_about_dates(&self) -> bool {
+        matches!(self.number, Some(1292 | 1525))
+    }
+
+    /// Whether the server, or this user, has no connection to spare.
+    pub fn is_server_full(&self) -> bool {
+        matches!(self.number, Some(1040 | 1203 | 1226))
     }
 
     /// Whether a new connection might do better: this one was closed, killed or timed out while idle,
     /// or it lacks a privilege, and a later `GRANT` does not reach connections that are already open.
-    pub(super) fn blames_connection(&self) -> bool {
+    pub fn blames_connection(&self) -> bool {
         match self.number {
             Some(number) => matches!(number, 1053 | 1927 | 4031 | 1044 | 1142 | 1143 | 1227),
             None => self.error.fault == Fault::Outage,
@@ -81,10 +146,11 @@ fn refusal(number: u16, state: &str, message: &str) -> Error {
             mistake("correct the column's name in the route; each capture in the key is named after a column")
         }
         1792 => mistake("Larder never writes to an origin, so a route's query must only read"),
+        1298 => mistake("correct timezone in the backend's url, or fill the server's time zone tables"),
         3159 => mistake("add ?ssl-mode=required to the backend's url"),
         1040 | 1203 | 1226 => Error::outage(format!("{said}; lower max_loads, or allow more connections")),
-        // Out of memory or threads, shutting down, lock waits, killed, out of statements, too slow.
-        1037 | 1041 | 1053 | 1129 | 1135 | 1205 | 1213 | 1317 | 1461 | 1927 | 1969 | 3024 | 4031 => {
+        // Out of memory or threads, shutting down, lock waits, killed, out of statements, too slow, offline.
+        1037 | 1041 | 1053 | 1129 | 1135 | 1205 | 1213 | 1317 | 1461 | 1927 | 1969 | 3024 | 3032 | 4031 => {
             Error::outage(said)
         }
         _ if state.starts_with("08") => Error::outage(said),

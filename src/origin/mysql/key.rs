@@ -8,6 +8,8 @@ use sqlx::{Column, TypeInfo};
 
 use super::cell::{self, Kind};
 use super::database::Param;
+use super::fault::Failure;
+use super::schema;
 use super::sql::quote;
 use crate::origin::{Error, Request};
 use crate::template::{self, Capture, Template};
@@ -32,6 +34,11 @@ impl KeyColumn {
         }
     }
 
+    /// A parameter of the column's own type, to try a statement with.
+    pub fn sample(&self) -> Option<Param<'static>> {
+        self.param(if self.kind.is_temporal() { b"2001-01-01 01:01:01" } else { b"1" })
+    }
+
     fn integer(&self, number: i128) -> Option<Param<'static>> {
         match self.kind {
             Kind::Signed => number.try_into().ok().map(Param::Signed),
@@ -49,7 +56,14 @@ pub(super) struct Keys {
 }
 
 impl Keys {
-    pub fn new(template: &Template, described: &[MySqlColumn], first: usize) -> Result<Keys, Error> {
+    /// `schema` tells what `described` does not: the driver names a SET, and an ENUM with a binary
+    /// collation, as it names CHAR and BINARY.
+    pub fn new(
+        template: &Template,
+        described: &[MySqlColumn],
+        schema: &[schema::Column],
+        first: usize,
+    ) -> Result<Keys, Error> {
         let column = |column: &MySqlColumn| {
             let (sql, kind, name) = (quote(column.name()), Kind::of(column), column.type_info().name());
             if matches!(kind, Kind::Float | Kind::Json) {
@@ -57,9 +71,8 @@ impl Keys {
                     "the key column {sql} is {name}, which cannot be matched exactly; use another column, or a query"
                 )));
             }
-            // The driver names a SET, and an ENUM with a binary collation, as it names CHAR and BINARY.
-            let listed =
-                ["ENUM", "SET"].iter().any(|flag| format!("{:?}", column.type_info()).contains(flag));
+            let listed = schema::find(schema, column.name())
+                .is_some_and(|column| matches!(&*column.data_type, "enum" | "set"));
             Ok(KeyColumn { sorted: if listed { format!("CONCAT({sql})") } else { sql.clone() }, sql, kind })
         };
         Ok(Keys {
@@ -67,6 +80,13 @@ impl Keys {
             columns: described.iter().map(column).collect::<Result<_, _>>()?,
             first,
         })
+    }
+
+    /// Whether `failure` only says that one of `params` is nothing that its column could hold: an emoji
+    /// against latin1, or text that is no date.
+    pub fn cannot_hold(&self, params: &[Param<'_>], failure: &Failure) -> bool {
+        (failure.is_about_charsets() && !params.iter().all(Param::is_ascii))
+            || (failure.is_about_dates() && self.columns.iter().any(|column| column.kind.is_temporal()))
     }
 
     /// Appends a request's parameters. It appends none, and says no, if no row could have this key.
@@ -96,24 +116,30 @@ impl Keys {
 
     /// The row's cache key, written in `key`, if some key names this row.
     pub fn of_row<'a>(&self, row: &MySqlRow, kinds: &[Kind], key: &'a mut Vec<u8>) -> Option<&'a [u8]> {
-        let fields = self.template.fields();
-        let mut captures = Vec::new();
-        key.clear();
-        key.extend_from_slice(self.template.prefix().as_bytes());
-        for (n, field) in fields.iter().enumerate() {
-            let start = key.len();
-            self.write_column(n, row, kinds, key)?;
-            if fields.len() > 1 {
-                captures.push(field.kind.capture(&key[start..])?);
-            }
-            key.extend_from_slice(field.suffix.as_bytes());
-        }
-        // With several columns, a separator inside one of them can make the key of another row.
-        let named = if fields.len() > 1 {
-            self.template.captures(key)? == captures
-        } else {
-            self.template.matches(key)
-        };
-        named.then_some(key)
+        write_key(&self.template, key, |n, key| self.write_column(n, row, kinds, key))
     }
+}
+
+/// Writes a row's cache key in `key`, for reads and for the binlog alike. `write_column` appends the text of
+/// the `n`th key column, or gives `None` for NULL. The result is `None` if no key names this row.
+pub(super) fn write_key<'a>(
+    template: &Template,
+    key: &'a mut Vec<u8>,
+    mut write_column: impl FnMut(usize, &mut Vec<u8>) -> Option<()>,
+) -> Option<&'a [u8]> {
+    let fields = template.fields();
+    let mut captures = Vec::new();
+    key.clear();
+    key.extend_from_slice(template.prefix().as_bytes());
+    for (n, field) in fields.iter().enumerate() {
+        let start = key.len();
+        write_column(n, key)?;
+        if fields.len() > 1 {
+            captures.push(field.kind.capture(&key[start..])?);
+        }
+        key.extend_from_slice(field.suffix.as_bytes());
+    }
+    // With several columns, a separator inside one of them can make the key of another row.
+    let named = if fields.len() > 1 { template.captures(key)? == captures } else { template.matches(key) };
+    named.then_some(key)
 }

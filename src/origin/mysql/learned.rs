@@ -46,9 +46,13 @@ impl<T> Learned<T> {
     pub fn doubt(&self, error: impl Into<Error>) -> Error {
         let error = error.into();
         if error.fault == Fault::Mistake {
-            *self.known.lock() = None;
+            self.forget();
         }
         error
+    }
+
+    pub fn forget(&self) {
+        *self.known.lock() = None;
     }
 
     fn fresh(&self) -> Option<Arc<T>> {

@@ -1,60 +1,120 @@
-//! The MySQL and MariaDB backend.
+//! `type = "mysql"`: rows of MySQL and MariaDB.
 //!
 //! A [`Database`] is one `[backend]`: its address and its connections. Each route reads through it
-//! from a [`Source`]: a table, whose keys are batched and can be listed, or a query.
+//! from a table, whose keys are batched and can be listed and watched, or from a query.
 
 mod address;
+mod binlog;
 mod cell;
 mod database;
 mod fault;
 mod key;
 mod learned;
-mod pieces;
+mod pool;
 mod query;
-pub mod schema;
+mod row_buffers;
+mod schema;
+mod session;
 mod shape;
 mod single;
-pub mod sql;
+mod sql;
 mod table;
 
 use std::sync::Arc;
 
-use super::Backend;
-use crate::template::Template;
-pub use address::Address;
-pub use database::Database;
-pub use sql::TableName;
+use self::address::Address;
+use self::binlog::{Binlog, Watched};
+use self::database::Database;
+use self::query::Query;
+use self::single::Rows;
+use self::sql::TableName;
+use self::table::{Select, Table};
+use super::{BackendSetup, Feed, Origin, OriginType, RouteSetup, RouteSource};
+use crate::document::values::{not_empty, one_of};
+use crate::document::{self, Result};
 
-/// Where a route's values are.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Source {
-    /// `table` is `name` or `database.name`. Each capture of the key is named after its column.
-    Table { table: String, select: Select },
-    /// SQL with a `:name` for each capture of the key.
-    Query { sql: String, rows: Rows },
+pub(super) const TYPE: OriginType = OriginType {
+    name: "mysql",
+    backend_keys: &["url"],
+    route_keys: &["table", "select", "query", "rows"],
+    route_advice: "use `table` and `select`, or `query`",
+    // A stock server takes 151 connections, and the application needs its share of them.
+    max_loads: 8,
+    read,
+};
+
+struct MySql {
+    database: Arc<Database>,
+    memory: usize,
+    watched: Vec<Watched>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Select {
-    /// The column's bytes.
-    One(String),
-    /// A JSON object of these columns.
-    Object(Vec<String>),
+fn read(section: &document::Table, backend: &BackendSetup) -> Result<Box<dyn Origin>> {
+    let url = section.require("url", "mysql://user:password@host/database")?;
+    let address = url.parse(|url| Address::parse(url, backend.folder)?.with_readable_files())?;
+    let database = Database::new(address, backend.timeout, backend.max_loads);
+    Ok(Box::new(MySql { database, memory: backend.memory, watched: Vec::new() }))
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Rows {
-    /// A second row is an error.
-    One,
-    /// A JSON array.
-    All,
+impl Origin for MySql {
+    fn location(&self) -> String {
+        let address = self.database.address();
+        let time_zone = address.time_zone.as_ref().map(|zone| format!(" in time zone {zone}"));
+        format!("mysql://{address}{}", time_zone.unwrap_or_default())
+    }
+
+    fn add_route(&mut self, section: &document::Table, route: &RouteSetup) -> Result<RouteSource> {
+        match section.optional("query", not_empty)? {
+            Some(sql) => self.add_query(section, route, &sql),
+            None => self.add_table(section, route),
+        }
+    }
+
+    fn feed(&self) -> Option<Arc<dyn Feed>> {
+        let binlog = || Binlog::new(self.database.clone(), self.watched.clone(), self.memory);
+        (!self.watched.is_empty()).then(|| Arc::new(binlog()) as _)
+    }
 }
 
-/// Makes a route's backend, without connecting. An error says what to change in the route.
-pub fn backend(database: &Arc<Database>, key: &Template, source: Source) -> Result<Arc<dyn Backend>, String> {
-    let database = database.clone();
-    Ok(match source {
-        Source::Table { table, select } => Arc::new(table::Table::new(database, key, &table, select)?),
-        Source::Query { sql, rows } => Arc::new(query::Query::new(database, key, &sql, rows)?),
-    })
+impl MySql {
+    fn add_query(&self, section: &document::Table, route: &RouteSetup, sql: &str) -> Result<RouteSource> {
+        section.forbid(&["table", "select"], "this does not go with `query`; keep one or the other")?;
+        let rows =
+            section.optional("rows", |text| one_of(&[("one", Rows::One), ("all", Rows::All)], text))?;
+        let rows = rows.unwrap_or(Rows::One);
+        let query = Query::new(self.database.clone(), route.key, sql, rows);
+        let query = query.map_err(|fix| section.problem_at("query", fix))?;
+        if route.preload {
+            Err(section.problem_at("preload", "a query's keys cannot be listed; use `table`, or remove this"))
+        } else if route.watch {
+            let fix = "a change cannot be traced to a query's keys; use `table`, or remove this";
+            Err(section.problem_at("watch", fix))
+        } else {
+            Ok(RouteSource::new(query, (sql, rows)))
+        }
+    }
+
+    fn add_table(&mut self, section: &document::Table, route: &RouteSetup) -> Result<RouteSource> {
+        section.forbid(&["rows"], "this goes with `query`; a `table` route reads one row")?;
+        let default_database = self.database.address().database.as_deref();
+        let name =
+            section.require("table", "users")?.parse(|name| TableName::parse(name, default_database))?;
+        let columns = section.require("select", "password")?;
+        let select =
+            match columns.items().iter().map(|column| column.parse(not_empty)).collect::<Result<Vec<_>>>()? {
+                names if names.is_empty() => return Err(columns.problem("name at least one column")),
+                names if columns.is_list() => Select::Object(names),
+                mut name => Select::One(name.remove(0)),
+            };
+        let table = Table::new(self.database.clone(), route.key, name.clone(), select.clone());
+        let table = table.map_err(|fix| section.problem_at("table", fix))?;
+        if route.watch {
+            self.watched.push(Watched {
+                route: route.name.into(),
+                key: route.key.clone(),
+                table: name.clone(),
+            });
+        }
+        Ok(RouteSource::new(table, (name, select)))
+    }
 }

@@ -3,15 +3,19 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use sqlx::Row;
+use sqlx::mysql::MySqlRow;
 
-use super::database::{Param, Statement};
+use super::database::{Database, Param, Sink, Statement};
 use super::learned::Learned;
 use super::shape::{FREE_ALLOWANCE, Shape};
-use super::single::{Single, Size};
+use super::single::{Rows, Single, Size};
 use super::sql::{Token, Tokens, describe};
-use super::{Database, Rows};
 use crate::origin::{Answer, Backend, Error, Fault, Finding, Request, Room};
 use crate::template::{Capture, Kind, Template};
+
+/// A load starts again this often if the columns of a `*` change under it.
+const ATTEMPTS: usize = 3;
 
 pub(super) struct Query {
     database: Arc<Database>,
@@ -29,12 +33,29 @@ struct Text {
     captures: Vec<usize>,
     /// It has an ORDER BY and no LIMIT. MariaDB ignores that order in a subquery.
     loosely_ordered: bool,
+    /// It selects `*`, so its columns change with its tables.
+    has_star: bool,
 }
 
 struct Plan {
     shape: Shape,
     usual: Arc<str>,
     from: String,
+    /// For a `*` whose columns `usual` spells out: gives one row of NULLs, with the columns as they are now.
+    current_columns: Option<Arc<str>>,
+}
+
+/// Compares the columns of a result with those that were learned.
+struct SameColumns<'a> {
+    shape: &'a Shape,
+    are_same: bool,
+}
+
+impl Sink for SameColumns<'_> {
+    async fn row(&mut self, row: &MySqlRow) -> Result<(), Error> {
+        self.are_same = self.shape.has(row.columns());
+        Ok(())
+    }
 }
 
 impl Text {
@@ -48,7 +69,8 @@ impl Text {
         if !first.is_some_and(|(token, _)| token.is_any(&["SELECT", "WITH"])) {
             return Err("a query is one SELECT statement; Larder never writes to an origin".into());
         }
-        let mut text = Text { sql: String::new(), captures: Vec::new(), loosely_ordered: false };
+        let mut text =
+            Text { sql: String::new(), captures: Vec::new(), loosely_ordered: false, has_star: false };
         let (mut copied, mut depth) = (0, 0);
         for (n, (token, place)) in tokens.iter().enumerate() {
             match (token, tokens.get(n + 1)) {
@@ -68,6 +90,9 @@ impl Text {
                     return Err("a query is one statement; remove what follows the ;".into());
                 }
                 _ if token.is("INTO") => return Err("a query must return its rows; remove INTO".into()),
+                (Token::Symbol('*'), Some((next, _))) if *next == Token::Symbol(',') || next.is("FROM") => {
+                    text.has_star = true
+                }
                 (Token::Symbol('('), _) => depth += 1,
                 (Token::Symbol(')'), _) => depth -= 1,
                 _ if depth == 0 && token.is("ORDER") => text.loosely_ordered = true,
@@ -100,7 +125,7 @@ impl Query {
 
     async fn learn(&self) -> Result<Plan, Error> {
         let columns = self.database.columns(&self.text.sql).await?;
-        let shape = Shape::learn(&self.database, &columns, columns.len() > 1).await?;
+        let shape = Shape::learn(&self.database, &columns, false, 0).await?;
         // The query runs as written, unless its rows could be of any size.
         let from = self.text.as_subquery();
         let usual = if shape.is_unbounded() {
@@ -108,7 +133,18 @@ impl Query {
         } else {
             self.text.sql.clone()
         };
-        Ok(Plan { shape, usual: usual.into(), from })
+        let current_columns = (self.text.has_star && shape.is_unbounded()).then(|| {
+            format!("SELECT none.* FROM (SELECT 1) AS one LEFT JOIN (SELECT * FROM {from} LIMIT 0) AS none ON FALSE")
+        });
+        Ok(Plan { shape, usual: usual.into(), from, current_columns: current_columns.map(Into::into) })
+    }
+
+    /// Whether a result that `plan` has just given has the columns that the query as written would have.
+    async fn has_same_columns(&self, plan: &Plan, params: &[Param<'_>]) -> Result<bool, Error> {
+        let Some(sql) = plan.current_columns.clone() else { return Ok(true) };
+        let mut same = SameColumns { shape: &plan.shape, are_same: false };
+        self.database.run(&Statement { sql, params, keep: true }, &mut same).await?;
+        Ok(same.are_same)
     }
 
     /// Runs the query once, with 1 for every capture.
@@ -131,32 +167,49 @@ impl Query {
 #[async_trait]
 impl Backend for Query {
     async fn load(&self, request: &Request, room: &Room) -> Result<Answer, Error> {
-        let plan = self.plan.get(|| self.learn()).await?;
         let param = |&n: &usize| match &request.captures[n] {
             Capture::Text(text) => Param::Text(text),
             Capture::Int(number) => {
                 i64::try_from(*number).map_or(Param::Unsigned(*number as u64), Param::Signed)
             }
         };
-        let single = Single {
-            database: &self.database,
-            shape: &plan.shape,
-            rows: self.rows,
-            usual: plan.usual.clone(),
-            from: &plan.from,
-            keys: &[],
-            params: &self.text.captures.iter().map(param).collect::<Vec<_>>(),
-            filter: &|_, _| true,
-        };
-        single.read(Size::default(), room).await.map_err(|failure| self.plan.doubt(failure))
+        let params: Vec<_> = self.text.captures.iter().map(param).collect();
+        for _ in 0..ATTEMPTS {
+            let plan = self.plan.get(|| self.learn()).await?;
+            let single = Single {
+                database: &self.database,
+                shape: &plan.shape,
+                rows: self.rows,
+                usual: plan.usual.clone(),
+                from: &plan.from,
+                keys: &[],
+                params: &params,
+                filter: &|_, _| true,
+            };
+            let answer = single.read(Size::default(), room).await.map_err(|failure| self.plan.doubt(failure));
+            if plan.shape.is_outdated() {
+                self.plan.forget();
+            }
+            let is_outage = answer.as_ref().is_err_and(|error| error.fault == Fault::Outage);
+            if is_outage || self.has_same_columns(&plan, &params).await? {
+                return answer;
+            }
+            self.plan.forget();
+        }
+        Err(Error::key("the query's columns kept changing while it was being read"))
     }
 
     fn describe(&self, request: &Request) -> String {
         describe(&self.text.sql, self.text.captures.iter().map(|&n| &request.captures[n]))
     }
 
+    /// The server prepares the query, which checks its names and privileges, but does not run it.
+    async fn probe(&self) -> Result<(), Error> {
+        Ok(self.database.columns(&self.text.sql).await.map(drop)?)
+    }
+
     async fn check(&self) -> Vec<Finding> {
-        self.try_out().await.err().map(|error| Finding::Error(error.message)).into_iter().collect()
+        self.try_out().await.err().map(Finding::from).into_iter().collect()
     }
 }
 
@@ -173,7 +226,7 @@ mod tests {
         let text =
             parse("SELECT ':year', @a:=1 /* :x */ FROM m WHERE y=:year AND :genre IN (g, :genre); -- end");
         let sql = "SELECT ':year', @a:=1 /* :x */ FROM m WHERE y=? AND ? IN (g, ?)".into();
-        assert_eq!(text, Ok(Text { sql, captures: vec![1, 0, 0], loosely_ordered: false }));
+        assert_eq!(text, Ok(Text { sql, captures: vec![1, 0, 0], loosely_ordered: false, has_star: false }));
     }
 
     #[test]
@@ -182,6 +235,13 @@ mod tests {
         assert!(loose("(SELECT 1 LIMIT 1) m ORDER BY 1"));
         assert!(!loose("m ORDER BY 1 LIMIT 5"));
         assert!(!loose("(SELECT 1 ORDER BY 1) m"));
+    }
+
+    #[test]
+    fn a_star_is_told_from_a_count_and_a_product() {
+        let has_star =
+            |list: &str| parse(&format!("SELECT {list} FROM m WHERE :genre < :year")).unwrap().has_star;
+        assert_eq!(["*", "m.*, 1", "COUNT(*)", "a * b"].map(has_star), [true, true, false, false]);
     }
 
     #[test]

@@ -1,11 +1,9 @@
 //! What the server says about a table. Everything here needs only `SELECT` on that table.
 
-use std::sync::Arc;
-
 use itertools::Itertools;
 
-use super::sql::{Token, Tokens};
-use super::{Database, TableName};
+use super::database::Database;
+use super::sql::{TableName, Token, Tokens, same_name};
 use crate::origin::{Error, Fault};
 
 pub struct Index {
@@ -13,7 +11,7 @@ pub struct Index {
     pub columns: Vec<String>,
 }
 
-pub async fn indexes(database: &Arc<Database>, table: &TableName) -> Result<Vec<Index>, Error> {
+pub async fn indexes(database: &Database, table: &TableName) -> Result<Vec<Index>, Error> {
     let sql = "SELECT INDEX_NAME, NON_UNIQUE, COLUMN_NAME FROM information_schema.STATISTICS \
                WHERE TABLE_SCHEMA = ? AND TABLE_NAME = ? ORDER BY INDEX_NAME, SEQ_IN_INDEX";
     let rows = database.ask(sql, &[&table.database, &table.table]).await?;
@@ -24,14 +22,51 @@ pub async fn indexes(database: &Arc<Database>, table: &TableName) -> Result<Vec<
     Ok(rows.chunk_by(|a, b| a[0] == b[0]).map(index).collect())
 }
 
-pub async fn is_view(database: &Arc<Database>, table: &TableName) -> Result<bool, Error> {
-    let sql = "SELECT 1 FROM information_schema.TABLES WHERE TABLE_SCHEMA = ? AND TABLE_NAME = ? AND TABLE_TYPE = 'VIEW'";
-    Ok(!database.ask(sql, &[&table.database, &table.table]).await?.is_empty())
+pub struct Column {
+    pub name: String,
+    /// From 0. Binlog events name no columns by default.
+    pub position: usize,
+    /// Such as `int`.
+    pub data_type: String,
+    /// Such as `int(10) unsigned`.
+    pub full_type: String,
+    pub charset: String,
+    pub octets: Option<usize>,
+    pub is_generated: bool,
+}
+
+/// The columns that this user may read. A table that is missing has none.
+pub async fn columns(database: &Database, table: &TableName) -> Result<Vec<Column>, Error> {
+    let sql = "SELECT COLUMN_NAME, ORDINAL_POSITION, DATA_TYPE, COLUMN_TYPE, CHARACTER_SET_NAME, \
+               CHARACTER_OCTET_LENGTH, GENERATION_EXPRESSION FROM information_schema.COLUMNS \
+               WHERE TABLE_SCHEMA = ? AND TABLE_NAME = ?";
+    let column = |row: Vec<String>| {
+        let (name, position, data_type, full_type, charset, octets, generated) =
+            row.into_iter().collect_tuple()?;
+        let position = position.parse::<usize>().ok()?.checked_sub(1)?;
+        let (octets, is_generated) = (octets.parse().ok(), !generated.is_empty());
+        Some(Column { name, position, data_type, full_type, charset, octets, is_generated })
+    };
+    Ok(database.ask(sql, &[&table.database, &table.table]).await?.into_iter().filter_map(column).collect())
+}
+
+pub fn find<'a>(columns: &'a [Column], name: &str) -> Option<&'a Column> {
+    columns.iter().find(|column| same_name(&column.name, name))
+}
+
+/// What [`engine`] gives for a view.
+pub const VIEW: &str = "VIEW";
+
+/// The table's storage engine in capitals, if this user can see the table.
+pub async fn engine(database: &Database, table: &TableName) -> Result<Option<String>, Error> {
+    let sql = "SELECT IF(TABLE_TYPE = 'VIEW', 'VIEW', UPPER(ENGINE)) FROM information_schema.TABLES \
+               WHERE TABLE_SCHEMA = ? AND TABLE_NAME = ?";
+    Ok(database.ask(sql, &[&table.database, &table.table]).await?.concat().pop())
 }
 
 /// The table's `CREATE TABLE`, if this user may see it. MariaDB's `information_schema` hides
 /// constraints from a user who can only read.
-pub async fn definition(database: &Arc<Database>, table: &TableName) -> Result<Option<String>, Error> {
+pub async fn definition(database: &Database, table: &TableName) -> Result<Option<String>, Error> {
     match database.ask(&format!("SHOW CREATE TABLE {table}"), &[]).await {
         Ok(rows) => Ok(rows.into_iter().flatten().nth(1)),
         Err(failure) if failure.number.is_some() && failure.error.fault != Fault::Outage => Ok(None),

@@ -2,18 +2,20 @@
 //!
 //! The driver reads a whole row into memory before we see it. So the server is asked to hold back
 //! columns that are over an allowance and to send their size, and we ask again with room reserved.
+//!
+//! Labels and types come from each result. What is learned beforehand only decides what to hold back.
 
 use std::io::{self, Write};
-use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use itertools::Itertools;
 use sqlx::mysql::{MySqlColumn, MySqlRow};
-use sqlx::{Column, Row};
+use sqlx::{Column, Row, TypeInfo};
 
 use super::cell::{self, Kind};
-use super::pieces::Joined;
-use super::sql::{quote, same_name};
-use super::{Database, TableName, schema};
+use super::database::Database;
+use super::schema;
+use super::sql::{TableName, quote, same_name};
 use crate::origin::Error;
 
 /// What a load may read with no reservation. `max_loads` of these fit in the process's fixed margin.
@@ -21,51 +23,64 @@ pub(super) const FREE_ALLOWANCE: usize = 32 << 10;
 
 pub(super) struct Shape {
     columns: Vec<Selected>,
-    /// A JSON object, rather than its one column alone.
-    object: bool,
+    /// A JSON object even if it has only one column.
+    always_object: bool,
+    /// How many key columns follow the value's in a result.
+    keys: usize,
+    /// A result had columns that were not there when this was learned.
+    is_outdated: AtomicBool,
 }
 
-pub(super) struct Selected {
-    pub sql: String,
-    /// `"name":`
-    label: String,
-    /// Its kind, if it can be of any size. MariaDB's JSON, and any piece, look otherwise on the wire.
-    pub unbounded: Option<Kind>,
+struct Selected {
+    name: String,
+    is_unbounded: bool,
+    /// MariaDB's JSON looks like text on the wire.
+    is_json: bool,
 }
 
 impl Shape {
     pub async fn learn(
-        database: &Arc<Database>,
+        database: &Database,
         described: &[MySqlColumn],
-        object: bool,
+        always_object: bool,
+        keys: usize,
     ) -> Result<Shape, Error> {
         if let Some(name) = described.iter().map(|column| column.name().to_lowercase()).duplicates().next() {
             return Err(Error::mistake(format!("two columns are called {name}; rename one with AS")));
         }
         let mut columns = Vec::new();
         for column in described {
-            let mut unbounded = cell::is_unbounded(column).then(|| Kind::of(column));
-            if unbounded == Some(Kind::Text) && is_json_on_mariadb(database, column).await? {
-                unbounded = Some(Kind::Json);
-            }
-            let label = format!("{}:", serde_json::Value::from(column.name()));
-            columns.push(Selected { sql: quote(column.name()), label, unbounded });
+            let (is_unbounded, kind) = (cell::is_unbounded(column), Kind::of(column));
+            let is_json =
+                kind == Kind::Json || (kind == Kind::Text && is_json_on_mariadb(database, column).await?);
+            columns.push(Selected { name: column.name().into(), is_unbounded, is_json });
         }
-        Ok(Shape { columns, object })
+        Ok(Shape { columns, always_object, keys, is_outdated: AtomicBool::new(false) })
     }
 
     /// Whether a row could be of any size.
     pub fn is_unbounded(&self) -> bool {
-        self.columns.iter().any(|column| column.unbounded.is_some())
+        self.columns.iter().any(|column| column.is_unbounded)
+    }
+
+    pub fn is_outdated(&self) -> bool {
+        self.is_outdated.load(Relaxed)
+    }
+
+    /// Whether these are the columns that were learned.
+    pub fn has(&self, columns: &[MySqlColumn]) -> bool {
+        let learned = self.columns.iter().map(|column| (&*column.name, column.is_unbounded));
+        learned.eq(columns.iter().map(|column| (column.name(), cell::is_unbounded(column))))
     }
 
     /// The columns of the value, then the size of the unbounded ones if there are any.
     fn select_list(&self, allowance: usize) -> String {
-        let unbounded = self.columns.iter().filter(|column| column.unbounded.is_some());
-        let size = unbounded.map(|column| format!("IFNULL(OCTET_LENGTH({}), 0)", column.sql)).join(" + ");
-        let columns = self.columns.iter().map(|column| match &column.sql {
-            sql if column.unbounded.is_some() => format!("IF({size} <= {allowance}, {sql}, NULL)"),
-            sql => sql.clone(),
+        let unbounded = self.columns.iter().filter(|column| column.is_unbounded);
+        let size =
+            unbounded.map(|column| format!("IFNULL(OCTET_LENGTH({}), 0)", quote(&column.name))).join(" + ");
+        let columns = self.columns.iter().map(|column| match quote(&column.name) {
+            sql if column.is_unbounded => format!("IF({size} <= {allowance}, {sql}, NULL) AS {sql}"),
+            sql => sql,
         });
         columns.chain(self.is_unbounded().then(|| format!("CAST({size} AS UNSIGNED)"))).join(", ")
     }
@@ -82,18 +97,14 @@ impl Shape {
     }
 
     pub fn is_object(&self) -> bool {
-        self.object
-    }
-
-    pub fn columns(&self) -> &[Selected] {
-        &self.columns
+        self.always_object || self.columns.len() > 1
     }
 }
 
 /// MariaDB's JSON is text with a binary collation, which the driver names BLOB, and a constraint.
-async fn is_json_on_mariadb(database: &Arc<Database>, column: &MySqlColumn) -> Result<bool, Error> {
+async fn is_json_on_mariadb(database: &Database, column: &MySqlColumn) -> Result<bool, Error> {
     if let Some(source) = column.origin().table_column()
-        && column.type_info().to_string().ends_with("BLOB")
+        && column.type_info().name().ends_with("BLOB")
         && let Ok(table) = TableName::parse(&source.table, None)
         && let Some(definition) = schema::definition(database, &table).await?
     {
@@ -108,8 +119,8 @@ pub(super) struct Reader<'a> {
     allowance: usize,
     size_column: Option<usize>,
     kinds: Vec<Kind>,
-    /// Present if large columns come in pieces.
-    pub joined: Option<Joined>,
+    /// `"name":` for each column of the value, if it is an object.
+    labels: Vec<String>,
 }
 
 /// What a row holds.
@@ -123,28 +134,45 @@ pub(super) enum Content {
 impl<'a> Reader<'a> {
     pub fn new(shape: &'a Shape, allowance: usize) -> Reader<'a> {
         let size_column = shape.is_unbounded().then_some(shape.columns.len());
-        Reader { shape, allowance, size_column, kinds: Vec::new(), joined: None }
+        Reader { shape, allowance, size_column, kinds: Vec::new(), labels: Vec::new() }
     }
 
     /// The kinds of all of the result's columns. Call this first for each row.
     #[inline]
     pub fn kinds(&mut self, row: &MySqlRow) -> &[Kind] {
         if self.kinds.is_empty() {
-            self.kinds.extend(row.columns().iter().map(Kind::of));
-            for (kind, column) in self.kinds.iter_mut().zip(&self.shape.columns) {
-                if let Some(known) = column.unbounded.filter(|_| matches!(kind, Kind::Text | Kind::Binary)) {
-                    *kind = known;
-                }
-            }
+            self.describe(row.columns());
         }
         &self.kinds
+    }
+
+    fn describe(&mut self, columns: &[MySqlColumn]) {
+        let shape = self.shape;
+        let values = &columns[..self.size_column.unwrap_or(columns.len().saturating_sub(shape.keys))];
+        self.kinds.extend(columns.iter().map(Kind::of));
+        for (kind, column) in self.kinds.iter_mut().zip(values).filter(|(kind, _)| **kind == Kind::Text) {
+            if shape.columns.iter().any(|known| known.is_json && known.name == column.name()) {
+                *kind = Kind::Json;
+            }
+        }
+        if shape.always_object || values.len() > 1 {
+            self.labels
+                .extend(values.iter().map(|column| format!("{}:", serde_json::Value::from(column.name()))));
+        }
+        if !shape.is_unbounded() && !shape.has(values) {
+            shape.is_outdated.store(true, Relaxed);
+        }
+    }
+
+    fn is_object(&self) -> bool {
+        !self.labels.is_empty()
     }
 
     pub fn content(&self, row: &MySqlRow) -> Content {
         let size = self.size_column.and_then(|index| cell::raw(row, index)).map_or(0, cell::little_endian);
         if size > self.allowance as u64 {
             Content::HeldBack(usize::try_from(size).unwrap_or(usize::MAX))
-        } else if self.shape.object || cell::raw(row, 0).is_some() {
+        } else if self.is_object() || cell::raw(row, 0).is_some() {
             Content::Value
         } else {
             Content::Null
@@ -153,7 +181,7 @@ impl<'a> Reader<'a> {
 
     /// The value's bytes, from the row itself if they are there, or else written to `scratch`.
     pub fn value<'b>(&self, row: &'b MySqlRow, scratch: &'b mut Vec<u8>) -> &'b [u8] {
-        if !self.shape.object && self.kinds[0].is_verbatim() {
+        if !self.is_object() && self.kinds[0].is_verbatim() {
             return cell::raw(row, 0).unwrap_or_default();
         }
         scratch.clear();
@@ -162,29 +190,29 @@ impl<'a> Reader<'a> {
     }
 
     pub fn write_value(&self, row: &MySqlRow, out: &mut impl Write) -> io::Result<()> {
-        if self.shape.object {
+        if self.is_object() {
             return self.write_json(row, out);
         }
-        self.kinds[0].write_text(self.cell(row, 0).unwrap_or_default(), out)
-    }
-
-    fn cell<'b>(&'b self, row: &'b MySqlRow, index: usize) -> Option<&'b [u8]> {
-        let sent = cell::raw(row, index)?;
-        Some(self.joined.as_ref().and_then(|joined| joined.column(index)).unwrap_or(sent))
+        self.kinds[0].write_text(cell::raw(row, 0).unwrap_or_default(), out)
     }
 
     /// Writes the row as JSON: an object, or its one column.
     pub fn write_json(&self, row: &MySqlRow, out: &mut impl Write) -> io::Result<()> {
-        for (index, (column, kind)) in self.shape.columns.iter().zip(&self.kinds).enumerate() {
-            if self.shape.object {
-                out.write_all(if index == 0 { b"{" } else { b"," })?;
-                out.write_all(column.label.as_bytes())?;
-            }
-            match self.cell(row, index) {
-                Some(bytes) => kind.write_json(bytes, out)?,
-                None => out.write_all(b"null")?,
-            }
+        if !self.is_object() {
+            return self.write_cell(row, 0, out);
         }
-        out.write_all(if self.shape.object { b"}" } else { b"" })
+        for (index, label) in self.labels.iter().enumerate() {
+            out.write_all(if index == 0 { b"{" } else { b"," })?;
+            out.write_all(label.as_bytes())?;
+            self.write_cell(row, index, out)?;
+        }
+        out.write_all(b"}")
+    }
+
+    fn write_cell(&self, row: &MySqlRow, index: usize, out: &mut impl Write) -> io::Result<()> {
+        match cell::raw(row, index) {
+            Some(bytes) => self.kinds[index].write_json(bytes, out),
+            None => out.write_all(b"null"),
+        }
     }
 }

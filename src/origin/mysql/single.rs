@@ -1,7 +1,7 @@
 //! Reading one key's value, of any size, within the memory budget.
 //!
 //! The first attempt reserves nothing, and only measures a value that turns out large. The next
-//! reserves room for the value and for a copy of its largest row.
+//! reserves room for the value and for what the driver holds of its largest row.
 
 use std::io::{self, Write};
 use std::sync::Arc;
@@ -9,21 +9,28 @@ use std::sync::Arc;
 use sqlx::mysql::MySqlRow;
 
 use super::cell::Kind;
-use super::database::{Param, Sink, Statement};
+use super::database::{Database, Param, Sink, Statement};
 use super::fault::Failure;
-use super::pieces::{self, Joined, PIECE};
+use super::row_buffers;
 use super::shape::{Content, FREE_ALLOWANCE, Reader, Shape};
-use super::{Database, Rows};
 use crate::origin::{Answer, Body, Error, Room};
 
 /// A value that outgrows its reservation this many times in a row is a failed load.
 const ATTEMPTS: usize = 4;
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Rows {
+    /// A second row is an error.
+    One,
+    /// A JSON array.
+    All,
+}
+
 /// Says whether a row is the one that was asked for, and not another that its collation matches.
 pub(super) type Filter<'a> = dyn Fn(&MySqlRow, &[Kind]) -> bool + Sync + 'a;
 
 pub(super) struct Single<'a> {
-    pub database: &'a Arc<Database>,
+    pub database: &'a Database,
     pub shape: &'a Shape,
     pub rows: Rows,
     /// The statement for the first attempt.
@@ -64,16 +71,13 @@ impl Single<'_> {
                 // Base64 adds a third, and escapes seldom add more.
                 let json = self.shape.is_object() || self.rows == Rows::All;
                 let value = if json { room.max_size().min(reserved + reserved / 3) } else { reserved };
-                output.body = Some(room.body_in(room.reserve(value + size.row).await));
+                row_buffers::return_when_freed();
+                output.body = Some(room.body_in(room.reserve(value + row_buffers::held_for(size.row)).await));
             }
-            let mut reader = Reader::new(self.shape, allowance);
-            let sql = if size.row == 0 {
-                self.usual.clone()
-            } else if allowance <= PIECE || !self.shape.is_unbounded() {
-                self.shape.statement(allowance, self.keys, self.from).into()
-            } else {
-                reader.joined = Some(Joined::new(self.shape, allowance)?);
-                pieces::statement(self.shape, allowance, self.keys, self.from).into()
+            let reader = Reader::new(self.shape, allowance);
+            let sql = match size.row {
+                0 => self.usual.clone(),
+                _ => self.shape.statement(allowance, self.keys, self.from).into(),
             };
             let mut attempt =
                 Attempt { single: self, reader, output, rows: 0, null: false, held_back: Size::default() };
@@ -113,11 +117,6 @@ struct Attempt<'a> {
 impl Sink for Attempt<'_> {
     async fn row(&mut self, row: &MySqlRow) -> Result<(), Error> {
         if !(self.single.filter)(row, self.reader.kinds(row)) {
-            return Ok(());
-        }
-        if let Some(joined) = &mut self.reader.joined
-            && !joined.add(row)?
-        {
             return Ok(());
         }
         self.rows += 1;

@@ -5,7 +5,7 @@
 //! more that `-m` knows nothing of.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use aws_sdk_s3::config::SharedHttpClient;
 use aws_sdk_s3::config::http::{HttpRequest, HttpResponse};
@@ -18,11 +18,16 @@ use hyper_rustls::HttpsConnector;
 use hyper_util::client::legacy::{Client, connect};
 use hyper_util::client::proxy::matcher::Matcher;
 use hyper_util::rt::{TokioExecutor, TokioTimer};
-use tokio_rustls::rustls::crypto::aws_lc_rs;
-use tokio_rustls::rustls::{ClientConfig, RootCertStore};
+use parking_lot::Mutex;
+
+use crate::tls::{self, Verify};
 
 /// It also bounds a reply's headers, which S3 keeps under 8 KiB.
 const READ_BUFFER: usize = 32 << 10;
+/// Each piece of an object's metadata is a header, and hyper's own limit is 100.
+const MOST_HEADERS: usize = 1024;
+/// A request that is given up after this long, with no answer at all, has met a dead connection.
+const SUSPECT_SILENCE: Duration = Duration::from_millis(500);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// `None` if the environment names a proxy for the endpoint: only the SDK's client goes through one.
@@ -35,29 +40,60 @@ pub fn frugal_client(endpoint: Option<&str>) -> Option<SharedHttpClient> {
     tcp.enforce_http(false);
     tcp.set_nodelay(true);
     tcp.set_connect_timeout(Some(CONNECT_TIMEOUT));
-    let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-    let tls = ClientConfig::builder_with_provider(aws_lc_rs::default_provider().into());
-    let tls =
-        tls.with_safe_default_protocol_versions().ok()?.with_root_certificates(roots).with_no_client_auth();
-    let pool = Client::builder(TokioExecutor::new())
-        .pool_timer(TokioTimer::new())
-        .http1_max_buf_size(READ_BUFFER)
-        .build(HttpsConnector::from((tcp, Arc::new(tls))));
-    let pool = SharedHttpConnector::new(Pool(pool));
+    let tls = tls::client_config(Verify::ChainAndName(tls::system_roots()), None).ok()?;
+    let connector = HttpsConnector::from((tcp, Arc::new(tls)));
+    let pool = Pool { client: Mutex::new(new_client(&connector)), connector };
+    let pool = SharedHttpConnector::new(SharedPool(Arc::new(pool)));
     Some(http_client_fn(move |_, _| pool.clone()))
 }
 
-#[derive(Debug)]
-struct Pool(Client<HttpsConnector<connect::HttpConnector>, SdkBody>);
+type Connector = HttpsConnector<connect::HttpConnector>;
 
-impl HttpConnector for Pool {
+fn new_client(connector: &Connector) -> Client<Connector, SdkBody> {
+    Client::builder(TokioExecutor::new())
+        .pool_timer(TokioTimer::new())
+        .http1_max_buf_size(READ_BUFFER)
+        .http1_max_headers(MOST_HEADERS)
+        .http1_ignore_invalid_headers_in_responses(true)
+        .build(connector.clone())
+}
+
+#[derive(Debug)]
+struct Pool {
+    connector: Connector,
+    client: Mutex<Client<Connector, SdkBody>>,
+}
+
+#[derive(Debug)]
+struct SharedPool(Arc<Pool>);
+
+/// A request that waits for its answer. If it is given up, the idle connections are as suspect as
+/// its own, and each would cost another request its whole timeout.
+struct Waiting {
+    pool: Arc<Pool>,
+    /// `None` once it has ended by itself.
+    since: Option<Instant>,
+}
+
+impl Drop for Waiting {
+    fn drop(&mut self) {
+        if self.since.is_some_and(|since| since.elapsed() >= SUSPECT_SILENCE) {
+            *self.pool.client.lock() = new_client(&self.pool.connector);
+        }
+    }
+}
+
+impl HttpConnector for SharedPool {
     fn call(&self, request: HttpRequest) -> HttpConnectorFuture {
-        let sent = request.try_into_http1x().map(|request| self.0.request(request));
+        let sent = request.try_into_http1x().map(|request| self.0.client.lock().request(request));
+        let pool = self.0.clone();
         HttpConnectorFuture::new(async {
             let sent = sent.map_err(|error| ConnectorError::user(error.into()))?;
+            let mut waiting = Waiting { pool, since: Some(Instant::now()) };
+            let reply = sent.await;
+            waiting.since.take();
             // Every request is a read, so the SDK may repeat any that failed.
-            let reply = sent.await.map_err(|error| ConnectorError::io(error.into()))?;
+            let reply = reply.map_err(|error| ConnectorError::io(error.into()))?;
             HttpResponse::try_from(reply.map(SdkBody::from_body_1_x))
                 .map_err(|error| ConnectorError::other(error.into(), None))
         })

@@ -1,15 +1,12 @@
 //! Reading many keys of a table with one statement.
 
-use std::sync::Arc;
-
 use foldhash::HashMap;
 use sqlx::mysql::MySqlRow;
 
 use super::plan::{BATCH, Plan};
-use crate::origin::mysql::database::{Sink, Statement};
+use crate::origin::mysql::database::{Database, Sink, Statement};
 use crate::origin::mysql::shape::{Content, FREE_ALLOWANCE, Reader};
-use crate::origin::mysql::single::{Single, Size, several_rows};
-use crate::origin::mysql::{Database, Rows};
+use crate::origin::mysql::single::{Rows, Single, Size, several_rows};
 use crate::origin::{Answer, Deliver, Error, Fault, Request, Room};
 
 /// Without a unique index, values wait for the end of the result, in case a second row follows.
@@ -28,7 +25,7 @@ enum State {
 }
 
 pub(super) async fn load(
-    database: &Arc<Database>,
+    database: &Database,
     plan: &Plan,
     requests: &[Request],
     room: &Room,
@@ -59,7 +56,7 @@ pub(super) async fn load(
         {
             Ok(()) => {}
             // No row can hold that key.
-            Err(failure) if failure.is_unfit_key() && part.len() == 1 => {}
+            Err(failure) if part.len() == 1 && plan.keys.cannot_hold(&params, &failure) => {}
             Err(failure) if failure.error.fault == Fault::Key && part.len() == 1 => {
                 states[part.start] = State::Delivered;
                 deliver(part.start, Err(failure.error));
@@ -100,7 +97,7 @@ async fn found(bytes: &[u8], room: &Room) -> Result<Answer, Error> {
 }
 
 async fn load_large(
-    database: &Arc<Database>,
+    database: &Database,
     plan: &Plan,
     request: &Request,
     bytes: usize,

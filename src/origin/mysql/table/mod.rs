@@ -9,13 +9,21 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use itertools::Itertools;
 
-use super::database::Statement;
+use super::database::Database;
 use super::learned::Learned;
-use super::sql::{describe, quote, same_name};
-use super::{Database, Select, TableName, schema};
+use super::schema;
+use super::sql::{TableName, describe, quote, same_name};
 use crate::origin::{Answer, Backend, Cursor, Deliver, Error, Finding, Found, Request, Room, Scan};
 use crate::template::Template;
 use plan::{BATCH, Plan};
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Select {
+    /// The column's bytes.
+    One(String),
+    /// A JSON object of these columns.
+    Object(Vec<String>),
+}
 
 pub(super) struct Table {
     database: Arc<Database>,
@@ -30,10 +38,9 @@ impl Table {
     pub fn new(
         database: Arc<Database>,
         key: &Template,
-        table: &str,
+        name: TableName,
         select: Select,
     ) -> Result<Table, String> {
-        let name = TableName::parse(table, database.address().database.as_deref())?;
         let (columns, object) = match select {
             Select::One(column) => (vec![column], false),
             Select::Object(columns) => (columns, true),
@@ -64,10 +71,8 @@ impl Table {
 
     async fn try_out(&self) -> Result<Vec<Finding>, Error> {
         let plan = self.database.in_time(async { Ok(Plan::learn(self).await?) }).await?;
-        let statement = Statement { sql: plan.trial(), params: &[], keep: false };
-        self.database.in_time(self.database.run(&statement, &mut ())).await?;
         // A view has no indexes of its own to judge.
-        if plan.unique || schema::is_view(&self.database, &self.name).await? {
+        if plan.unique || schema::engine(&self.database, &self.name).await?.as_deref() == Some(schema::VIEW) {
             return Ok(Vec::new());
         }
         let (table, columns) = (&self.name, self.key_names().map(quote).join(", "));
@@ -99,9 +104,11 @@ impl Backend for Table {
         deliver: &mut Deliver<'_>,
     ) -> Result<(), Error> {
         let plan = self.plan().await?;
-        lookup::load(&self.database, &plan, requests, room, deliver)
-            .await
-            .map_err(|error| self.plan.doubt(error))
+        let loaded = lookup::load(&self.database, &plan, requests, room, deliver).await;
+        if plan.shape.is_outdated() {
+            self.plan.forget();
+        }
+        loaded.map_err(|error| self.plan.doubt(error))
     }
 
     async fn scan(&self, scan: &Scan, room: &Room, found: &mut Found<'_>) -> Result<Option<Cursor>, Error> {
@@ -115,7 +122,11 @@ impl Backend for Table {
         describe(&format!("SELECT {columns} FROM {} WHERE {condition}", self.name), request.captures.iter())
     }
 
+    async fn probe(&self) -> Result<(), Error> {
+        self.plan().await?.try_lookup(&self.database).await.map_err(|error| self.plan.doubt(error))
+    }
+
     async fn check(&self) -> Vec<Finding> {
-        self.try_out().await.unwrap_or_else(|error| vec![Finding::Error(error.message)])
+        self.try_out().await.unwrap_or_else(|error| vec![error.into()])
     }
 }

@@ -7,10 +7,11 @@ use itertools::Itertools;
 
 use super::Table;
 use crate::origin::Error;
+use crate::origin::mysql::database::{Database, Statement};
 use crate::origin::mysql::key::Keys;
+use crate::origin::mysql::schema;
 use crate::origin::mysql::shape::{FREE_ALLOWANCE, Shape};
-use crate::origin::mysql::sql::{quote, same_name};
-use crate::origin::mysql::{TableName, schema};
+use crate::origin::mysql::sql::{TableName, quote, same_name};
 
 /// The most keys in one lookup. Longer lists gain little, and make their first key wait.
 pub(super) const BATCH: usize = 256;
@@ -33,8 +34,9 @@ impl Plan {
         let names = table.columns.iter().map(String::as_str).chain(table.key_names()).map(quote).join(", ");
         let described = table.database.columns(&format!("SELECT {names} FROM {}", table.name)).await?;
         let (values, keys) = described.split_at(table.columns.len().min(described.len()));
-        let shape = Shape::learn(&table.database, values, table.object).await?;
-        let keys = Keys::new(&table.key, keys, shape.width())?;
+        let shape = Shape::learn(&table.database, values, table.object, keys.len()).await?;
+        let columns = schema::columns(&table.database, &table.name).await?;
+        let keys = Keys::new(&table.key, keys, &columns, shape.width())?;
 
         let indexes = schema::indexes(&table.database, &table.name).await?;
         let position = |column: &String| table.key_names().position(|name| same_name(name, column));
@@ -51,6 +53,8 @@ impl Plan {
         };
         plan.lookups =
             (0..=BATCH.ilog2()).map(|power| plan.select(FREE_ALLOWANCE, &plan.source(1 << power))).collect();
+        // Only if a plain key can be looked up does an error for another key say that it has no row.
+        plan.try_lookup(&table.database).await?;
         Ok(plan)
     }
 
@@ -88,9 +92,11 @@ impl Plan {
         self.select(allowance, &format!("{table} WHERE {conditions} ORDER BY {order} LIMIT {rows}"))
     }
 
-    /// A statement that needs the same privileges as a lookup, and reads nothing.
-    pub fn trial(&self) -> Arc<str> {
-        self.select(0, &format!("{} LIMIT 0", self.table))
+    /// Runs a lookup that reads no row, but fails as any other would for its names, privileges or collations.
+    pub async fn try_lookup(&self, database: &Database) -> Result<(), Error> {
+        let params: Vec<_> = self.keys.columns.iter().filter_map(|column| column.sample()).collect();
+        let sql = self.select(0, &format!("{} LIMIT 0", self.source(1)));
+        Ok(database.run(&Statement { sql, params: &params, keep: true }, &mut ()).await?)
     }
 
     fn select(&self, allowance: usize, from: &str) -> Arc<str> {

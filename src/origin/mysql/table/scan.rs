@@ -1,12 +1,9 @@
 //! Listing a table in pages, by key, so that no statement runs for long.
 
-use std::sync::Arc;
-
 use sqlx::mysql::MySqlRow;
 
 use super::plan::Plan;
-use crate::origin::mysql::Database;
-use crate::origin::mysql::database::{Sink, Statement};
+use crate::origin::mysql::database::{Database, Sink, Statement};
 use crate::origin::mysql::shape::{Content, FREE_ALLOWANCE, Reader};
 use crate::origin::{Cursor, Error, Found, Listed, Room, Scan};
 
@@ -14,7 +11,7 @@ use crate::origin::{Cursor, Error, Found, Listed, Room, Scan};
 const PAGE: usize = 4096;
 
 pub(super) async fn page(
-    database: &Arc<Database>,
+    database: &Database,
     plan: &Plan,
     scan: &Scan,
     room: &Room,

@@ -1,54 +1,33 @@
 //! From a row event to the cache keys that it touches.
 
-use mysql_async::Value;
-use mysql_async::binlog::events::{RowsEventData, TableMapEvent};
-use mysql_async::binlog::row::BinlogRow;
-use mysql_async::binlog::value::BinlogValue;
+use mysql_common::Value;
+use mysql_common::binlog::events::{RowsEventData, TableMapEvent};
+use mysql_common::binlog::row::BinlogRow;
+use mysql_common::binlog::value::BinlogValue;
 
-use super::table::Parent;
+use super::table::{KeyColumn, KeyType, Parent};
+use crate::origin::mysql::key::write_key;
 use crate::template::Template;
-
-#[derive(Clone, Copy)]
-pub struct KeyColumn {
-    pub position: usize,
-    pub key_type: KeyType,
-}
-
-/// How to spell a column's value in an event as `SELECT` spells it.
-#[derive(Clone, Copy)]
-pub enum KeyType {
-    /// The driver gets the sign wrong for MEDIUMINT, and wherever the event does not state it.
-    Integer { bits: u32, signed: bool },
-    /// UTF-8 text, or binary data.
-    Bytes,
-    /// BINARY(n), which loses its trailing zeros.
-    Padded(usize),
-    /// Text that is not converted, so that only its ASCII reads the same.
-    Latin,
-}
 
 /// The event does not say which keys it touches.
 pub struct Untraceable;
 
-impl KeyType {
-    fn write(self, value: &Value, key: &mut Vec<u8>) -> Result<(), Untraceable> {
-        let mut digits = itoa::Buffer::new();
-        let mut integer = |raw: u64, bits: u32, signed| match (raw << (64 - bits), signed) {
-            (top, true) => key.extend(digits.format(top as i64 >> (64 - bits)).bytes()),
-            (top, false) => key.extend(digits.format(top >> (64 - bits)).bytes()),
-        };
-        match (self, value) {
-            (KeyType::Integer { bits, signed }, &Value::Int(raw)) => integer(raw as u64, bits, signed),
-            (KeyType::Integer { bits, signed }, &Value::UInt(raw)) => integer(raw, bits, signed),
-            (KeyType::Bytes, Value::Bytes(bytes)) => key.extend(bytes),
-            (KeyType::Latin, Value::Bytes(bytes)) if bytes.is_ascii() => key.extend(bytes),
-            (KeyType::Padded(len), Value::Bytes(bytes)) => {
-                key.extend(bytes.iter().chain([&0; 255]).take(len))
-            }
-            _ => return Err(Untraceable),
+/// Spells a column's value in an event as `SELECT` spells it.
+fn write_column(key_type: KeyType, value: &BinlogValue<'_>, key: &mut Vec<u8>) -> Result<(), Untraceable> {
+    let BinlogValue::Value(value) = value else { return Err(Untraceable) };
+    match (key_type, value) {
+        (KeyType::Integer { bytes, kind }, &Value::Int(number)) => {
+            kind.write_text(&number.to_le_bytes()[..bytes], key).map_err(|_| Untraceable)?
         }
-        Ok(())
+        (KeyType::Integer { bytes, kind }, &Value::UInt(number)) => {
+            kind.write_text(&number.to_le_bytes()[..bytes], key).map_err(|_| Untraceable)?
+        }
+        (KeyType::Bytes, Value::Bytes(bytes)) => key.extend(bytes),
+        (KeyType::Latin, Value::Bytes(bytes)) if bytes.is_ascii() => key.extend(bytes),
+        (KeyType::Padded(len), Value::Bytes(bytes)) => key.extend(bytes.iter().chain([&0; 255]).take(len)),
+        _ => return Err(Untraceable),
     }
+    Ok(())
 }
 
 /// Where columns lie in an event's rows, which may leave some out (`binlog_row_image`).
@@ -81,9 +60,9 @@ pub fn keys(
     let places: Vec<Places> = columns.iter().map(|column| Places::of(event, column.position)).collect();
     for row in event.rows(map) {
         let (before, after) = row.map_err(|_| Untraceable)?;
-        let old = places.iter().map(|places| cell(&before, places.before));
+        let old = |n: usize| cell(&before, places[n].before);
         // A column that an update leaves out has not changed.
-        let new = places.iter().map(|places| cell(&after, places.after).or(cell(&before, places.before)));
+        let new = |n: usize| cell(&after, places[n].after).or(old(n));
         let old = if before.is_some() { key(template, columns, old)? } else { None };
         let new = if after.is_some() { key(template, columns, new)? } else { None };
         let new = new.filter(|new| old.as_ref() != Some(new));
@@ -96,22 +75,24 @@ pub fn keys(
 fn key<'a>(
     template: &Template,
     columns: &[KeyColumn],
-    values: impl Iterator<Item = Option<&'a BinlogValue<'a>>>,
+    value_of: impl Fn(usize) -> Option<&'a BinlogValue<'a>>,
 ) -> Result<Option<Vec<u8>>, Untraceable> {
-    let mut key = template.prefix().as_bytes().to_vec();
-    for ((column, field), value) in columns.iter().zip(template.fields()).zip(values) {
-        match value {
-            Some(BinlogValue::Value(Value::NULL)) => return Ok(None),
-            Some(BinlogValue::Value(value)) => column.key_type.write(value, &mut key)?,
-            _ => return Err(Untraceable),
-        }
-        key.extend(field.suffix.bytes());
-    }
-    Ok(template.matches(&key).then_some(key))
+    let (mut key, mut traced) = (Vec::new(), Ok(()));
+    let written = write_key(template, &mut key, |n, key| {
+        traced = match value_of(n) {
+            Some(BinlogValue::Value(Value::NULL)) => return None,
+            Some(value) => write_column(columns[n].key_type, value, key),
+            None => Err(Untraceable),
+        };
+        traced.is_ok().then_some(())
+    });
+    let is_named = written.is_some();
+    traced.map(|()| is_named.then_some(key))
 }
 
-/// Whether this change to a parent may have cascaded.
-pub fn cascades(event: &RowsEventData<'_>, map: &TableMapEvent<'_>, parent: &Parent) -> bool {
+/// Whether this change to a parent may have cascaded. `event` is `None` if its rows cannot be read.
+pub fn cascades(event: Option<&RowsEventData<'_>>, map: &TableMapEvent<'_>, parent: &Parent) -> bool {
+    let Some(event) = event else { return parent.on_delete || parent.on_update };
     match (event.columns_before_image(), event.columns_after_image(), &parent.referenced) {
         (None, _, _) => false,
         (Some(_), None, _) => parent.on_delete,

@@ -11,8 +11,10 @@ use async_trait::async_trait;
 use cap_std::fs::{Dir, File, Metadata, MetadataExt, OpenOptions, OpenOptionsExt};
 use nix::libc::{ELOOP, ENXIO, O_NOCTTY, O_NONBLOCK};
 
-use super::{Answer, Backend, Cursor, Error, Finding, Found, Listed, ObjectNames, Request, Room, Scan};
 use crate::clock::unix_time;
+use crate::origin::{
+    Answer, Backend, Cursor, Error, Finding, Found, Listed, ObjectNames, Request, Room, Scan,
+};
 
 /// The bytes that one load reads at a time.
 const CHUNK: usize = 64 << 10;

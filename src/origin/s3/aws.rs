@@ -1,6 +1,7 @@
 //! What the S3 and SQS clients share: their settings, and their errors in plain words.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
+use std::{env, fs};
 
 use aws_config::environment::EnvironmentVariableRegionProvider;
 use aws_config::meta::region::RegionProviderChain;
@@ -11,8 +12,9 @@ use aws_config::{BehaviorVersion, Region, SdkConfig};
 use aws_sdk_s3::config::http::HttpResponse;
 use aws_sdk_s3::error::{ProvideErrorMetadata, SdkError};
 use itertools::Itertools;
+use tokio::sync::Mutex;
 
-use super::Error;
+use crate::origin::Error;
 
 /// The pauses between attempts add up to at most 150 ms, well within a route's default `wait`.
 const ATTEMPTS: u32 = 3;
@@ -22,13 +24,62 @@ const COMPATIBLE_REGION: &str = "us-east-1";
 /// Characters of a server's own words that an error repeats.
 const LONGEST_QUOTE: usize = 300;
 
+/// Whether requests are signed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Credentials {
+    Usual,
+    None,
+}
+
+/// A client that is made on first use, and again when the AWS configuration files change. The SDK
+/// reads those files once, but tools that rotate credentials rewrite them.
+pub struct Reloading<Client>(Mutex<Option<(FileStamps, Client)>>);
+
+type FileStamps = [Option<(SystemTime, u64)>; 2];
+
+impl<Client: Clone> Reloading<Client> {
+    pub fn new() -> Reloading<Client> {
+        Reloading(Mutex::new(None))
+    }
+
+    pub async fn get<F>(&self, make: impl FnOnce() -> F) -> Result<Client, Error>
+    where
+        F: Future<Output = Result<Client, Error>>,
+    {
+        let mut current = self.0.lock().await;
+        let stamps = file_stamps();
+        match &*current {
+            Some((known, client)) if *known == stamps => Ok(client.clone()),
+            // Boxed, because this is rare and its future is large.
+            _ => Ok(current.insert((stamps, Box::pin(make()).await?)).1.clone()),
+        }
+    }
+}
+
+fn file_stamps() -> FileStamps {
+    [("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials"), ("AWS_CONFIG_FILE", "~/.aws/config")].map(
+        |(variable, default)| {
+            let path = env::var(variable).unwrap_or_else(|_| default.into());
+            let file = fs::metadata(&*shellexpand::tilde(&path)).ok()?;
+            Some((file.modified().ok()?, file.len()))
+        },
+    )
+}
+
 /// Reads the SDK's usual sources. This can take seconds, so it belongs in a load, not in start-up.
-pub async fn settings(endpoint: Option<&str>, region: Option<&str>) -> Result<SdkConfig, Error> {
+pub async fn settings(
+    endpoint: Option<&str>,
+    region: Option<&str>,
+    credentials: Credentials,
+) -> Result<SdkConfig, Error> {
     let retries = RetryConfig::standard().with_max_attempts(ATTEMPTS).with_initial_backoff(FIRST_BACKOFF);
     let mut loader = aws_config::defaults(BehaviorVersion::latest())
         .retry_config(retries.with_max_backoff(FIRST_BACKOFF * 2))
         // The caller's deadline covers the body too, and catches a drip, which this does not.
         .stalled_stream_protection(StalledStreamProtectionConfig::disabled());
+    if credentials == Credentials::None {
+        loader = loader.no_credentials();
+    }
     let configured = RegionProviderChain::first_try(region.map(|name| Region::new(name.to_owned())));
     loader = match endpoint {
         // The instance's own region says nothing about another server, so it is not looked up.
