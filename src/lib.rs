@@ -10,7 +10,7 @@
 //! | [`net`], [`security`] | Listeners and open connections; TLS and passwords |
 //! | [`cache`] | Loads, preloads, prefetches and health: the store and the origins, joined |
 //! | [`protocol`], [`store`], [`origin`] | Peers: bytes to commands; the items; S3, MySQL and files |
-//! | [`command`], [`template`], [`memory`], [`clock`] | What they all speak of |
+//! | [`command`], [`template`], [`groups`], [`memory`], [`clock`] | What they all speak of |
 //! | [`document`], [`tls`], [`throttle`], [`fatal`] | Reading TOML and certificates; repeated log lines; panics |
 //!
 //! To add an origin, see [`origin`].
@@ -23,6 +23,7 @@ pub mod config;
 pub mod document;
 pub mod fatal;
 pub mod feeds;
+pub mod groups;
 pub mod http;
 pub mod memory;
 pub mod net;

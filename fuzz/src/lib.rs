@@ -7,6 +7,8 @@
 pub mod clock;
 #[path = "../../src/command.rs"]
 pub mod command;
+#[path = "../../src/groups.rs"]
+pub mod groups;
 #[path = "../../src/memory/mod.rs"]
 pub mod memory;
 #[path = "../../src/protocol/mod.rs"]

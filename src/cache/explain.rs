@@ -6,7 +6,7 @@ use crate::store::Source;
 
 impl Cache {
     /// Names and values, each value on one line.
-    pub fn explain(&self, key: &[u8]) -> Vec<(&'static str, String)> {
+    pub fn explain(&self, key: &[u8]) -> Vec<(String, String)> {
         let (now, route) = (Time::now(), self.route_for(key));
         let yes_no = |yes| if yes { "yes" } else { "no" }.to_owned();
         let seconds = |until: Time| until.seconds_left(now).map_or("-1".into(), |left| left.to_string());
@@ -49,6 +49,9 @@ impl Cache {
                 facts.push(("last_error_age", now.since(*when).as_secs().to_string()));
             }
         }
-        facts.into_iter().map(|(name, value)| (name, value.replace(char::is_control, " "))).collect()
+        let plan = route.filter(|route| route.options.watch).map(|route| route.tally().watch_plan.clone());
+        let plan = (1..).zip(plan.unwrap_or_default()).map(|(n, line)| (format!("watch_{n}"), line));
+        let facts = facts.into_iter().map(|(name, value)| (name.to_owned(), value)).chain(plan);
+        facts.map(|(name, value)| (name, value.replace(char::is_control, " "))).collect()
     }
 }

@@ -21,6 +21,8 @@ pub struct OriginHealth {
     pub breaker: Breaker,
     /// How the last load or probe that counted ended, and when.
     verdict: Option<(Result<(), Error>, Instant)>,
+    /// The key whose load gave that verdict, if it was a mistake.
+    mistaken_key: Option<Box<[u8]>>,
 }
 
 impl Route {
@@ -42,8 +44,8 @@ impl Route {
         self.tally().origin.breaker.is_open()
     }
 
-    /// Takes note of how a load that reached the origin ended.
-    pub(super) fn note_load(&self, outcome: Result<(), &Error>) {
+    /// Takes note of how a load of `key` that reached the origin ended.
+    pub(super) fn note_load(&self, key: &[u8], outcome: Result<(), &Error>) {
         let (now, origin) = (Instant::now(), &mut self.tally().origin);
         let is_exception = origin.breaker.answers_others(now);
         match outcome {
@@ -63,6 +65,8 @@ impl Route {
         }
         if outcome.is_ok() || !is_exception {
             self.record(origin, outcome.map_err(Error::clone));
+            origin.mistaken_key =
+                outcome.is_err_and(|error| error.fault == Fault::Mistake).then(|| key.into());
         }
     }
 
@@ -114,7 +118,13 @@ pub async fn monitor(cache: Weak<Cache>, id: RouteId, mut delay: Duration) -> Op
         let quiet_for = route.tally().origin.verdict.as_ref().map_or(PROBE_AFTER, |(_, at)| at.elapsed());
         delay = PROBE_AFTER.saturating_sub(quiet_for);
         if delay.is_zero() {
-            route.note_probe(route.probe(PROBE_TIMEOUT.min(route.options.origin.timeout)).await);
+            let probed = route.probe(PROBE_TIMEOUT.min(route.options.origin.timeout)).await;
+            let mistaken_key = route.tally().origin.mistaken_key.take();
+            match mistaken_key {
+                // A probe reads no row, so only the load that failed can show that it is put right.
+                Some(key) if probed.is_ok() => _ = cache.upgrade()?.fetch(&route, &key).await,
+                _ => route.note_probe(probed),
+            }
             delay = PROBE_AFTER;
         }
     }

@@ -93,7 +93,7 @@ impl Batch {
         }
         match &self.failure {
             _ if self.answered => {}
-            Some(error) if !blameless => route.note_load(Err(error)),
+            Some(error) if !blameless => route.note_load(&requests[0].key, Err(error)),
             _ if admission == Admission::Trial => route.tally().origin.breaker.allow_trial(Instant::now()),
             _ => {}
         }
@@ -107,7 +107,7 @@ impl Batch {
         let Some(flight) = self.flights.get_mut(position).and_then(Option::take) else { return };
         if !self.answered && answer.as_ref().is_ok_and(|answer| !matches!(answer, Answer::Unnameable)) {
             // Before the reader hears of it, or its next misses could still find the breaker open.
-            self.route.note_load(Ok(()));
+            self.route.note_load(flight.key().bytes, Ok(()));
             self.route.loader.hangs.note_answer();
             self.answered = true;
         }

@@ -38,6 +38,7 @@ pub use self::route::Route;
 pub use self::scan::OriginKeys;
 use crate::clock::{Time, Ttl};
 use crate::command::{Command, MAX_KEY, Outcome, Read};
+use crate::groups::Group;
 use crate::memory::{Memory, Value};
 use crate::store::{Errands, Landing, Purpose, RouteId, Scope, Store, StoreOptions, Totals, Trigger};
 
@@ -206,6 +207,11 @@ impl Cache {
             self.store.load_ahead(key, Purpose::Warm, now, &mut errands);
             self.run_errands(&mut errands);
         }
+    }
+
+    pub fn invalidate_group(&self, route: &Route, group: Group) {
+        route.tally().feed.invalidations += 1;
+        self.store.invalidate_group(route.id, group);
     }
 
     /// Drops all of a route's entries because its origin has changed in ways unknown.

@@ -6,6 +6,7 @@ use std::time::Duration;
 use serde_json_path::JsonPath;
 
 use crate::origin::Backend;
+use crate::store::Writes;
 use crate::template::Template;
 
 /// The limits that all routes of one `[backend]` share.
@@ -41,6 +42,7 @@ pub struct RouteOptions {
     pub watch: bool,
     /// While that feed is not live, an older entry is revalidated before it is served.
     pub feed_down_ttl: Duration,
+    pub writes: Writes,
     pub reserve: usize,
     pub publish: bool,
 }
@@ -71,6 +73,7 @@ impl RouteOptions {
             prefetch: Vec::new(),
             watch: false,
             feed_down_ttl: Duration::from_secs(5),
+            writes: Writes::Keep,
             reserve: 0,
             publish: false,
         }

@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
-use tokio::time::{sleep, timeout};
+use tokio::time::{sleep, sleep_until, timeout_at};
 use tracing::{debug, info, warn};
 
 use super::{Cache, FeedState, PreloadState, Route};
@@ -20,8 +20,11 @@ const FEED_HEAD_START: Duration = Duration::from_secs(2);
 const FEED_POLL: Duration = Duration::from_millis(5);
 /// A node is ready once a first pass has failed for this long. It is then more use cold than absent.
 const READY_DESPITE_FAILURE: Duration = Duration::from_secs(10);
-/// A route that is purged again and again must not be read without pause.
+/// The rest before a pass that a purge asks for. It doubles with each such pass, until only the regular
+/// passes are left, so that a route which is purged again and again is not read without end.
 const LEAST_REST: Duration = Duration::from_millis(200);
+/// After this long without a purge, the rest is short again.
+const CALM: Duration = Duration::from_secs(60);
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 /// At this attempt at a page, keys that still fail are passed over, unless the breaker is open.
 const LAST_ATTEMPT: u32 = 3;
@@ -43,7 +46,7 @@ pub async fn keep_warm(cache: Weak<Cache>, id: RouteId) -> Option<()> {
     }
     // The first pass makes up for any purge so far.
     state.rewarm.notified().now_or_never();
-    let mut is_restart = false;
+    let (mut is_restart, mut rest) = (false, LEAST_REST);
     loop {
         let (started, mut reported) = (Instant::now(), Instant::now());
         let mut pass =
@@ -81,11 +84,19 @@ pub async fn keep_warm(cache: Weak<Cache>, id: RouteId) -> Option<()> {
             }
         };
         is_restart = ending.is_none();
-        if let Some(ending) = ending {
-            let next = current()?.1.finish_pass(ending, pass.keys, started);
-            let _ = timeout(next.saturating_sub(started.elapsed()), state.rewarm.notified()).await;
+        let Some(ending) = ending else {
+            sleep(LEAST_REST.saturating_sub(started.elapsed())).await;
+            continue;
+        };
+        let (ended, due) = (Instant::now(), started + current()?.1.finish_pass(ending, pass.keys, started));
+        if timeout_at(due.into(), state.rewarm.notified()).await.is_err() || ended.elapsed() >= CALM {
+            rest = LEAST_REST;
+            continue;
         }
-        sleep(LEAST_REST.saturating_sub(started.elapsed())).await;
+        sleep_until(due.min(ended + rest).into()).await;
+        rest = (rest * 2).min(due - started);
+        // The next pass makes up for the purges that came during the rest.
+        state.rewarm.notified().now_or_never();
     }
 }
 

@@ -62,7 +62,9 @@ impl Route {
             watch: options.watch.then(|| Watch {
                 feed_is_live: self.state.feed_is_live.clone(),
                 feed_down_ttl: options.feed_down_ttl,
+                groupings: self.state.groupings.clone(),
             }),
+            writes: options.writes,
         }
     }
 }

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use lru::LruCache;
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::{Mutex, MutexGuard, RwLock};
 use tokio::sync::Notify;
 use tracing::{info, warn};
 
@@ -15,6 +15,7 @@ use super::health::OriginHealth;
 use super::loader::Loader;
 use super::{FeedReport, FeedState, PreloadReport, PreloadState, RouteOptions, RouteReport};
 use crate::clock::Time;
+use crate::groups::Grouping;
 use crate::origin::{self, Fault, Room};
 use crate::store::{RouteId, Totals};
 use crate::throttle::Throttle;
@@ -41,6 +42,7 @@ pub(super) struct RouteState {
     pub rewarm: Notify,
     /// The feed's state again, for the store, which reads it on every hit.
     pub feed_is_live: Arc<AtomicBool>,
+    pub groupings: Arc<RwLock<Vec<Grouping>>>,
     // Each kind of message has a throttle of its own, so that one cannot hide another.
     late_reads: Throttle,
     outages: Throttle,
@@ -59,6 +61,8 @@ pub(super) struct Tally {
     pub preload: PreloadReport,
     pub feed: FeedReport,
     pub errors: LruCache<Box<[u8]>, (Time, origin::Error)>,
+    /// What the feed says that each kind of change drops.
+    pub watch_plan: Vec<String>,
     pub origin: OriginHealth,
     /// When the preload began the first of the attempts that have all failed since.
     pub preload_failing_since: Option<Instant>,
@@ -73,6 +77,13 @@ impl Route {
         let mut tally = self.tally();
         self.state.feed_is_live.store(state == FeedState::Live, Relaxed);
         tally.feed.state = state;
+    }
+
+    /// Returns whether the groupings are new, which makes the route's entries unreachable for its feed.
+    pub fn set_watch_plan(&self, groupings: Vec<Grouping>, description: Vec<String>) -> bool {
+        self.tally().watch_plan = description;
+        let current = &mut *self.state.groupings.write();
+        std::mem::replace(current, groupings) != *current
     }
 
     pub fn set_feed_lag(&self, lag: Duration) {
@@ -151,6 +162,7 @@ impl RouteState {
             preload: PreloadReport::default(),
             feed: FeedReport::default(),
             errors: LruCache::sparse(REMEMBERED_ERRORS),
+            watch_plan: Vec::new(),
             origin: OriginHealth::default(),
             preload_failing_since: None,
         };
@@ -158,6 +170,7 @@ impl RouteState {
             tally: Mutex::new(tally),
             rewarm: Notify::new(),
             feed_is_live: Arc::default(),
+            groupings: Arc::default(),
             late_reads: Throttle::default(),
             outages: Throttle::default(),
             mistakes: Throttle::default(),

@@ -44,12 +44,14 @@ struct RouteReport {
 struct Findings {
     errors: Vec<String>,
     warnings: Vec<String>,
+    notes: Vec<String>,
 }
 
 impl Findings {
     fn print(&self, indent: &str, out: &mut impl Write) -> io::Result<()> {
         self.errors.iter().try_for_each(|error| writeln!(out, "{indent}error: {error}"))?;
-        self.warnings.iter().try_for_each(|warning| writeln!(out, "{indent}warning: {warning}"))
+        self.warnings.iter().try_for_each(|warning| writeln!(out, "{indent}warning: {warning}"))?;
+        self.notes.iter().try_for_each(|note| writeln!(out, "{indent}note: {note}"))
     }
 }
 
@@ -87,7 +89,7 @@ fn examine(mut flags: Flags) -> Result<Report> {
         warnings.push("no file was checked; name one with --config or LARDER_CONFIG".into());
     }
     let ok = routes.iter().all(|route| route.findings.errors.is_empty());
-    Ok(Report { ok, findings: Findings { errors: Vec::new(), warnings }, routes })
+    Ok(Report { ok, findings: Findings { warnings, ..Findings::default() }, routes })
 }
 
 async fn try_route(config: &Config, options: &RouteOptions) -> RouteReport {
@@ -110,6 +112,7 @@ async fn try_route(config: &Config, options: &RouteOptions) -> RouteReport {
         match finding {
             Finding::Error(error) => findings.errors.push(error),
             Finding::Warning(warning) => findings.warnings.push(warning),
+            Finding::Note(note) => findings.notes.push(note),
         }
     }
     RouteReport {

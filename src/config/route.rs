@@ -11,9 +11,10 @@ use crate::command::MAX_KEY;
 use crate::document::values::{self, one_of, show_size};
 use crate::document::{Problem, Result, Table, suggest};
 use crate::origin::{self, RouteSetup};
+use crate::store::Writes;
 use crate::template::Template;
 
-const COMMON_KEYS: [&str; 16] = [
+const COMMON_KEYS: [&str; 17] = [
     "key",
     "backend",
     "ttl",
@@ -28,11 +29,13 @@ const COMMON_KEYS: [&str; 16] = [
     "prefetch",
     "watch",
     "feed_down_ttl",
+    "writes",
     "reserve",
     "publish",
 ];
 /// The client flags that pymemcache and Django decode.
-const TYPES: [(&str, u32); 3] = [("bytes", 0), ("str", 16), ("int", 2)];
+const TYPES: [(&str, u32); 3] = [("bytes", 0), ("str", 16), ("int", INT_FLAGS)];
+const INT_FLAGS: u32 = 2;
 /// Anything less is a number of MiB that lost its unit.
 const LEAST_RESERVE: usize = 64 << 10;
 
@@ -56,13 +59,15 @@ pub fn read(
 
     let switch = |key| Ok(table.optional(key, values::switch)?.unwrap_or(false));
     let (preload, watch, flags) = (switch("preload")?, switch("watch")?, flags(table)?);
-    let source = backend.origin.add_route(table, &RouteSetup { name, key: &key, preload, watch })?;
+    let is_int = flags == INT_FLAGS && table.get("type").is_some();
+    let source = backend.origin.add_route(table, &RouteSetup { name, key: &key, preload, watch, is_int })?;
     // How long and how patiently a route loads is no part of its identity.
     let mut identity = DefaultHasher::new();
     (&key, flags, source.identity, backend.origin.location()).hash(&mut identity);
 
     let ttl = table.require("ttl", "5m")?.parse(values::lifetime)?;
     let on_error = |text: &str| one_of(&[("miss", OnError::Miss), ("error", OnError::Error)], text);
+    let writes = |text: &str| one_of(&[("reload", Writes::Reload), ("keep", Writes::Keep)], text);
     let defaults = RouteOptions::new(name, key, backend.limits.clone(), source.backend, ttl);
     Ok(RouteOptions {
         identity: identity.finish(),
@@ -77,6 +82,11 @@ pub fn read(
         prefetch: prefetch::rules(table, &defaults.key)?,
         watch,
         feed_down_ttl: table.optional("feed_down_ttl", values::age)?.unwrap_or(defaults.feed_down_ttl),
+        writes: table.optional("writes", writes)?.unwrap_or(if watch {
+            Writes::Reload
+        } else {
+            Writes::Keep
+        }),
         reserve: table.optional("reserve", |text| reserve(text, earlier, memory))?.unwrap_or(0),
         publish: switch("publish")?,
         ..defaults

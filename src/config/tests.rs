@@ -127,7 +127,6 @@ fn each_mistake_names_its_line_and_its_fix() {
         (edited("preload = true", "max_size = \"257MiB\""), 20, "quarter of the memory, 256"),
         (edited("preload = true", "rows = \"all\""), 20, "goes with `query`"),
         (edited(table, query), 20, "cannot be listed"),
-        (edited(table, query).replace("preload = true", ""), 21, "query's keys"),
         (edited("\"64MiB\"", "64"), 22, "with its unit"),
         (edited("recs:{id}", "recs:{user}"), 23, "no {user}; use {id}"),
         (edited("recs:{id}", "recs:{value}"), 23, "needs `each`"),

@@ -110,6 +110,17 @@ impl Runner {
                 progress.attempts = if is_stuck { progress.attempts + 1 } else { 0 };
                 progress.position = Some(position);
             }
+            FeedEvent::Planned { route, groupings, description } => {
+                let progress = self.progress.lock();
+                // A feed without a position is about to purge anyway.
+                if let Some(route) =
+                    self.cache.route(&self.options.routes[route]).filter(|_| !progress.is_retired)
+                    && route.set_watch_plan(groupings, description)
+                    && progress.position.is_some()
+                {
+                    self.cache.purge_route(&route, "its keys are grouped in a new way");
+                }
+            }
             FeedEvent::Live { blind } => self.go_live(blind),
         }
     }
@@ -121,6 +132,9 @@ impl Runner {
         }
         for (number, key) in changes.keys.iter().filter(|(number, _)| !changes.purges.contains_key(number)) {
             routes[*number].iter().for_each(|route| self.cache.invalidate(route, key));
+        }
+        for &(number, group) in &changes.groups {
+            routes[number].iter().for_each(|route| self.cache.invalidate_group(route, group));
         }
         let lag = changes.made_at.and_then(|at| at.elapsed().ok()).unwrap_or_default();
         routes.iter().flatten().for_each(|route| route.set_feed_lag(lag));
@@ -170,7 +184,8 @@ impl Runner {
                     );
                 }
                 if error.fault == Fault::Mistake {
-                    slowest = SLOWEST_RETRY_OF_A_MISTAKE;
+                    // An origin that is set up wrongly may not be recording its changes at all.
+                    (slowest, progress.position) = (SLOWEST_RETRY_OF_A_MISTAKE, None);
                 }
             }
             Interruption::Failed(Error { message: cause, .. }) | Interruption::Gap(cause) => {
@@ -196,7 +211,10 @@ impl Runner {
     /// Drops what the body of a webhook request names, or says why it is refused.
     pub fn receive(&self, body: &[u8]) -> Result<(), String> {
         let webhook = self.options.feed.webhook().ok_or("this backend has no webhook")?;
-        let changes = webhook.read(body).inspect_err(|why| self.log_refusal(why))?;
+        let changes = webhook.read(body).inspect_err(|why| {
+            self.log_refusal(why);
+            self.purge_all("an event could not be read, and may have named any key");
+        })?;
         self.drop_entries(&changes);
         Ok(())
     }

@@ -39,6 +39,8 @@ pub enum Finding {
     Error(String),
     /// It works, but badly.
     Warning(String),
+    /// What it will do.
+    Note(String),
 }
 
 impl From<Error> for Finding {
@@ -48,10 +50,16 @@ impl From<Error> for Finding {
 }
 
 impl Finding {
+    pub fn message(&self) -> &str {
+        let (Finding::Error(message) | Finding::Warning(message) | Finding::Note(message)) = self;
+        message
+    }
+
     pub fn log(&self, subject: &str) {
         match self {
             Finding::Error(message) => tracing::error!("{subject}: {message}"),
             Finding::Warning(message) => tracing::warn!("{subject}: {message}"),
+            Finding::Note(message) => tracing::debug!("{subject}: {message}"),
         }
     }
 }

@@ -3,6 +3,7 @@
 //! A feed only yields changes and its position. [`crate::feeds`] does the rest for every feed: state,
 //! retries, back-off, reloads, dropping entries, figures and the log.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::time::SystemTime;
@@ -10,6 +11,7 @@ use std::time::SystemTime;
 use async_trait::async_trait;
 
 use super::error::{Error, Finding};
+use crate::groups::{Group, Grouping};
 
 /// The changes of one backend's watched routes, which it names by their numbers.
 #[async_trait]
@@ -51,28 +53,50 @@ pub enum FeedEvent {
     /// Every change before this has been yielded. If the feed was given no position to start from,
     /// its first one purges its routes.
     Reached(Position),
+    /// How a route's keys are grouped from now on, and for `explain`, what each kind of change drops.
+    Planned { route: usize, groupings: Vec<Grouping>, description: Vec<String> },
     /// The feed has caught up, and will see every change of its routes, except for those in `blind`.
     /// Each of these has its reason.
     Live { blind: BTreeMap<usize, String> },
 }
 
-#[derive(Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Changes {
     pub keys: Vec<(usize, Vec<u8>)>,
+    pub groups: Vec<(usize, Group)>,
     /// Routes in which any key may have changed, each with the cause.
-    pub purges: BTreeMap<usize, &'static str>,
+    pub purges: BTreeMap<usize, Cow<'static, str>>,
     /// When the origin made the oldest of these changes.
     pub made_at: Option<SystemTime>,
 }
 
 impl Changes {
     pub fn is_empty(&self) -> bool {
-        self.keys.is_empty() && self.purges.is_empty()
+        self.size() == 0 && self.purges.is_empty()
     }
 
-    /// Replaces the keys by purges of their routes.
+    /// The number of keys and groups.
+    pub fn size(&self) -> usize {
+        self.keys.len() + self.groups.len()
+    }
+
+    pub fn remove_repeats(&mut self) {
+        self.keys.sort_unstable();
+        self.keys.dedup();
+        self.groups.sort_unstable();
+        self.groups.dedup();
+    }
+
+    /// The first cause that a route is given stands.
+    pub fn purge(&mut self, route: usize, cause: impl Into<Cow<'static, str>>) {
+        self.purges.entry(route).or_insert_with(|| cause.into());
+    }
+
+    /// Replaces the keys and groups by purges of their routes.
     pub fn coarsen(&mut self, cause: &'static str) {
-        self.purges.extend(std::mem::take(&mut self.keys).into_iter().map(|(route, _)| (route, cause)));
+        let keys = std::mem::take(&mut self.keys).into_iter().map(|(route, _)| route);
+        let groups = std::mem::take(&mut self.groups).into_iter().map(|(route, _)| route);
+        keys.chain(groups).for_each(|route| self.purge(route, cause));
     }
 }
 

@@ -3,6 +3,7 @@
 //! Each type of origin is one folder, and one line in [`TYPES`]. The folder reads its own settings
 //! ([`Origin`]), loads a route's values ([`Backend`]), and may report what changes ([`Feed`]).
 
+mod analysis;
 mod backend;
 pub mod directory;
 mod error;

@@ -44,6 +44,8 @@ pub struct RouteSetup<'a> {
     pub key: &'a Template,
     pub preload: bool,
     pub watch: bool,
+    /// Clients will read its values as integers.
+    pub is_int: bool,
 }
 
 /// One `[backend]`: what its routes share.

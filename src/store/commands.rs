@@ -6,6 +6,7 @@
 use super::Key;
 use super::log::Location;
 use super::record::{Attributes, Draft, Source};
+use super::routes::Writes;
 use super::shard::Shard;
 use super::shared::Space;
 use crate::clock::{Time, Ttl};
@@ -16,16 +17,23 @@ impl Shard {
     /// The attributes of a value that a client has just written.
     #[inline]
     pub(super) fn written(&self, key: Key<'_>, source: Source, ttl: Ttl, now: Time) -> Attributes<'static> {
-        let routing = self.routes.resolve(key.bytes).map(|rules| rules.routing(source, now));
+        let rules = self.routes.resolve(key.bytes);
+        let routing = rules.map(|rules| rules.routing(source, now));
+        let version = rules.and_then(|rules| self.shared.version_of(rules, key.bytes));
         let expires = now.after(ttl).min(routing.map_or(Time::NEVER, |routing| routing.fresh_until));
-        Attributes { expires, routing, ..Attributes::default() }
+        Attributes { expires, routing, version, ..Attributes::default() }
     }
 
     /// The attributes of a value that a client has derived from the one at `at`. It stays as old.
     #[inline(always)]
     fn derived(&mut self, at: Location, wants_cas: bool, chosen: Cas) -> Attributes<'static> {
         let old = self.log.record(at).attributes();
-        let mut new = Attributes { flags: old.flags, routing: old.routing, ..Attributes::default() };
+        let mut new = Attributes {
+            flags: old.flags,
+            routing: old.routing,
+            version: old.version,
+            ..Attributes::default()
+        };
         if let Some(routing) = &mut new.routing {
             routing.source = Source::Client;
         }
@@ -101,6 +109,7 @@ impl Shard {
         self.fills.cancel(key, &self.routes);
         self.counters.total_items += 1;
         self.put(key, old, write.value, &attributes, now);
+        self.settle_write(key, &attributes, now);
         Outcome::Stored { cas: attributes.cas, len: write.value.len() }
     }
 
@@ -132,6 +141,7 @@ impl Shard {
         self.counters.total_items += 1;
         if only_tail_grows {
             self.extend_tail(key, at, write.value.tail, &attributes, now);
+            self.settle_write(key, &attributes, now);
             return Outcome::Stored { cas: attributes.cas, len };
         }
         let memory = self.shared.memory.clone();
@@ -146,6 +156,7 @@ impl Shard {
             writer.absorb(old);
             writer.finish()
         });
+        self.settle_write(key, &attributes, now);
         Outcome::Stored { cas: attributes.cas, len }
     }
 
@@ -155,6 +166,16 @@ impl Shard {
             self.invalidate(key, now);
         }
         Outcome::TooLarge
+    }
+
+    /// Drops what a client has just written, if its route takes values only from the origin.
+    #[inline]
+    fn settle_write(&mut self, key: Key<'_>, attributes: &Attributes<'_>, now: Time) {
+        if let Some(routing) = &attributes.routing
+            && self.routes.get(routing.route).is_some_and(|rules| rules.writes == Writes::Reload)
+        {
+            self.invalidate(key, now);
+        }
     }
 
     /// Drops a key's item, its load and its remembered absence.
@@ -194,6 +215,7 @@ impl Shard {
                 &Attributes { flags: delete.flags, ..attributes },
                 now,
             );
+            self.settle_write(key, &attributes, now);
         } else {
             let record = self.log.record(at);
             attributes.fetched = record.fetched();
@@ -248,6 +270,7 @@ impl Shard {
             // A counter is read by being counted.
             self.log.record_mut(at).note_use(now);
         }
+        self.settle_write(key, &attributes, now);
         Outcome::Counted { value, cas: attributes.cas, expires: attributes.expires, expired_before }
     }
 }

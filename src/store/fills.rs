@@ -21,6 +21,7 @@ use super::routes::{Prefetches, RouteId, RouteTable};
 use super::shard::Shard;
 use super::shared::Space;
 use super::ticket::PageWatch;
+use super::versions::Version;
 use crate::clock::Time;
 use crate::command::Cas;
 use crate::memory::{Charge, Memory, Value};
@@ -45,10 +46,18 @@ pub enum Fetched {
     Failed,
 }
 
+/// That the origin had no such key.
+#[derive(Clone, Copy)]
+struct Absence {
+    since: Time,
+    /// The number of the last ban at the time.
+    ban: u64,
+    version: Option<Version>,
+}
+
 pub struct Fills {
     flights: HashMap<Arc<[u8]>, Arc<Flight>>,
-    /// When each key was found absent, and the number of the last ban at the time.
-    absences: LruCache<Arc<[u8]>, (Time, u64)>,
+    absences: LruCache<Arc<[u8]>, Absence>,
     /// When each key's rules last fired. A collision costs only a prefetch.
     fired: LruCache<u64, Time>,
     /// Until when each key is not refreshed. A collision costs only a delay.
@@ -131,10 +140,11 @@ impl Fills {
 impl Shard {
     /// Until when the origin is remembered to have no such key.
     pub(super) fn absent_until(&mut self, key: Key<'_>, now: Time) -> Option<Time> {
-        let &(since, ban) = self.fills.absences.get(key.bytes)?;
+        let &Absence { since, ban, version } = self.fills.absences.get(key.bytes)?;
         let rules = self.routes.resolve(key.bytes)?;
         let until = since.plus(rules.missing_ttl?);
-        (now < until && ban == self.bans.latest() && !rules.distrusts(since, now)).then_some(until)
+        let is_unchanged = ban == self.bans.latest() && self.shared.versions.is_current(version);
+        (now < until && is_unchanged && !rules.distrusts(since, now)).then_some(until)
     }
 
     /// Joins the key's flight or starts one, unless the key is remembered to be absent.
@@ -150,10 +160,12 @@ impl Shard {
             return None;
         }
         let rules = self.routes.get(route)?;
-        // A load that has taken longer than `ttl` may bring a value too old for this reader.
-        if let Some(flight) =
-            self.fills.flights.get(key.bytes).filter(|flight| now < flight.started.plus(rules.ttl))
-        {
+        // A load that has taken longer than `ttl`, or whose group has changed, may bring a value too old
+        // for this reader.
+        let is_recent = |flight: &&Arc<Flight>| {
+            now < flight.started.plus(rules.ttl) && self.shared.versions.is_current(flight.version)
+        };
+        if let Some(flight) = self.fills.flights.get(key.bytes).filter(is_recent) {
             if purpose == Purpose::Demand {
                 let counters = &mut self.route_counters[route.index()];
                 counters.coalesced += 1;
@@ -171,6 +183,7 @@ impl Shard {
             rules: rules.clone(),
             purpose,
             started: now,
+            version: self.shared.version_of(rules, key.bytes),
             etag: Default::default(),
             wanted: (purpose == Purpose::Demand).into(),
             claimed: false.into(),
@@ -270,7 +283,7 @@ impl Shard {
         errands: &mut Errands,
     ) -> Option<Landing> {
         let key = flight.key();
-        let current = self.fills.take_if_current(flight);
+        let current = self.fills.take_if_current(flight) && self.shared.versions.is_current(flight.version);
         let old = if current { self.find(key, now).ok() } else { None };
         let rules = self.routes.get(flight.route).unwrap_or(&flight.rules);
         let routing = match flight.purpose {
@@ -299,7 +312,9 @@ impl Shard {
                     self.remove(key.hash, at);
                 }
                 if remembers_absence && current {
-                    self.fills.absences.put(flight.key.clone(), (flight.started, self.bans.latest()));
+                    let absence =
+                        Absence { since: flight.started, ban: self.bans.latest(), version: flight.version };
+                    self.fills.absences.put(flight.key.clone(), absence);
                     self.fills.charge_notes();
                 }
                 return Some(Landing::Absent);
@@ -320,9 +335,9 @@ impl Shard {
                 let stored = (current && self.shared.space() == Space::Free).then(|| {
                     let etag = etag.as_deref().filter(|etag| etag.len() <= MAX_ETAG).unwrap_or("").as_bytes();
                     let cas = self.next_cas(true, Cas::NONE);
-                    let routing = Some(routing);
+                    let (routing, version) = (Some(routing), flight.version);
                     let attributes =
-                        Attributes { flags, cas, expires, routing, etag, ..Attributes::default() };
+                        Attributes { flags, cas, expires, routing, etag, version, ..Attributes::default() };
                     self.counters.total_items += 1;
                     self.put(key, old, value.as_ref(), &attributes, now)
                 });

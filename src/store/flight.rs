@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 
 use super::Key;
 use super::routes::{RouteId, Rules};
+use super::versions::Version;
 use crate::clock::Time;
 use crate::command::{Cas, Item};
 use crate::memory::{Charge, Value};
@@ -36,6 +37,8 @@ pub struct Flight {
     pub purpose: Purpose,
     /// Before the origin was asked, so `ttl` counts from here.
     pub(super) started: Time,
+    /// From the same moment.
+    pub(super) version: Option<Version>,
     pub(super) etag: Mutex<Option<String>>,
     pub(super) wanted: AtomicBool,
     pub(super) claimed: AtomicBool,

@@ -23,6 +23,7 @@ mod shard;
 mod shared;
 mod sweep;
 mod ticket;
+mod versions;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
@@ -37,7 +38,7 @@ pub use self::flight::{Errands, Flight, Landing, Loaded, Purpose, Trigger};
 pub use self::inspect::{Entry, ListCursor, Pending};
 pub use self::policy::Policy;
 pub use self::record::Source;
-pub use self::routes::{Prefetches, RouteId, RouteTable, Rules, Watch};
+pub use self::routes::{Prefetches, RouteId, RouteTable, Rules, Watch, Writes};
 use self::shard::Shard;
 use self::shared::Shared;
 pub use self::shared::Stamp;
@@ -45,6 +46,7 @@ use self::sweep::Thrift;
 pub use self::ticket::{PageTicket, Preloaded};
 use crate::clock::{Time, Ttl};
 use crate::command::{Command, Outcome, Read};
+use crate::groups::Group;
 use crate::memory::Memory;
 
 /// The top bits of a hash choose the shard.
@@ -225,6 +227,11 @@ impl Store {
     /// Drops a key because its origin changed.
     pub fn invalidate(&self, key: Key<'_>, now: Time) {
         self.shard(key).invalidate(key, now);
+    }
+
+    /// Drops every key of a group, in one step.
+    pub fn invalidate_group(&self, route: RouteId, group: Group) {
+        self.shared.versions.advance(route, group, self.memory());
     }
 
     /// Drops everything in `scope`, in a time that does not depend on how much that is.

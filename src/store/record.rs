@@ -8,14 +8,15 @@
 //! flags   32 bits   if FLAGS
 //! cas     64 bits   if CAS
 //! pages   32 bits   if PAGES: a slot in the log's table of large values
-//! routing 96 bits   if ROUTED: route 16 | marks 8 | since 32 | fresh until 32 | ETag length 8
-//! ETag
+//! routing 96 bits   if ROUTED: route 16 | marks 8 | since 32 | fresh until 32 | validator length 8
+//! validator         the origin's ETag or, if the marks say so, the version of the key's groups
 //! tail
 //! ```
 
 use bytemuck::TransparentWrapper;
 
 use super::routes::RouteId;
+use super::versions::Version;
 use crate::clock::Time;
 use crate::command::{Cas, MAX_KEY};
 use crate::memory::{BLOCK, INLINE_LIMIT};
@@ -24,6 +25,9 @@ const SHAPE: usize = 4;
 const USAGE: usize = 8;
 const HEADER: usize = 11;
 const ROUTING: usize = 12;
+/// The routing's marks: the source in the low bits, and this.
+const MARKS: usize = 2;
+const VERSIONED: u8 = 1 << 7;
 
 const TAIL_SHIFT: u32 = 8;
 const TAIL_BITS: u32 = 13;
@@ -93,9 +97,18 @@ pub struct Attributes<'a> {
     pub expires: Time,
     pub routing: Option<Routing>,
     pub etag: &'a [u8],
+    /// It takes the place of the ETag.
+    pub version: Option<Version>,
     pub stale: bool,
     pub won: bool,
     pub fetched: bool,
+}
+
+impl Attributes<'_> {
+    #[inline]
+    fn validator(&self) -> &[u8] {
+        self.version.as_ref().map_or(self.etag, bytemuck::bytes_of)
+    }
 }
 
 /// A record about to be written.
@@ -123,7 +136,7 @@ impl Draft<'_> {
 
     #[inline]
     pub fn size(&self) -> usize {
-        let routing = self.attributes.routing.map_or(0, |_| ROUTING + self.attributes.etag.len());
+        let routing = self.attributes.routing.map_or(0, |_| ROUTING + self.attributes.validator().len());
         offset_of(ROUTED, self.shape()) + routing + self.tail.len()
     }
 }
@@ -185,9 +198,10 @@ impl Record {
             at = self.put(at, &slot.to_le_bytes());
         }
         if let Some(routing) = attributes.routing {
+            self.0[at + MARKS] = attributes.version.map_or(0, |_| VERSIONED);
             self.set_routing(routing);
-            at = self.put(at + ROUTING - 1, &[attributes.etag.len() as u8]);
-            at = self.put(at, attributes.etag);
+            at = self.put(at + ROUTING - 1, &[attributes.validator().len() as u8]);
+            at = self.put(at, attributes.validator());
         }
         self.put(at, draft.tail);
     }
@@ -305,7 +319,7 @@ impl Record {
         let at = self.field(ROUTED)?;
         Some(Routing {
             route: RouteId(u16::from_le_bytes(self.array(at))),
-            source: SOURCES[usize::from(self.0[at + 2]) % SOURCES.len()],
+            source: SOURCES[usize::from(self.0[at + MARKS]) % SOURCES.len()],
             since: Time(self.word(at + 3)),
             fresh_until: Time(self.word(at + 7)),
         })
@@ -321,13 +335,20 @@ impl Record {
     pub fn set_routing(&mut self, routing: Routing) {
         let mut at = self.field(ROUTED).expect("a routed record");
         at = self.put(at, &routing.route.0.to_le_bytes());
-        at = self.put(at, &[routing.source as u8]);
+        at = self.put(at, &[self.0[at] & VERSIONED | routing.source as u8]);
         at = self.put(at, &routing.since.0.to_le_bytes());
         self.put(at, &routing.fresh_until.0.to_le_bytes());
     }
 
     pub fn etag(&self) -> &[u8] {
-        self.field(ROUTED).map_or(&[], |at| &self.0[at + ROUTING..self.tail_start()])
+        let routing = self.field(ROUTED).filter(|at| self.0[at + MARKS] & VERSIONED == 0);
+        routing.map_or(&[], |at| &self.0[at + ROUTING..self.tail_start()])
+    }
+
+    #[inline(always)]
+    pub fn version(&self) -> Option<Version> {
+        let at = self.field(ROUTED).filter(|at| self.0[at + MARKS] & VERSIONED != 0)?;
+        Some(bytemuck::pod_read_unaligned(&self.0[at + ROUTING..][..size_of::<Version>()]))
     }
 
     /// Without the ETag, which would borrow the record.
@@ -339,6 +360,7 @@ impl Record {
             expires: self.expires(),
             routing: self.routing(),
             etag: &[],
+            version: self.version(),
             stale: self.is(Mark::Stale),
             won: self.is(Mark::Won),
             fetched: self.fetched(),

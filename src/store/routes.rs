@@ -5,8 +5,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
+use parking_lot::RwLock;
+
 use super::record::{Record, Routing, Source};
 use crate::clock::{Time, Ttl};
+use crate::groups::Grouping;
 use crate::template::Template;
 
 /// A route's number. A route gets a new one when what it loads changes.
@@ -34,6 +37,15 @@ pub struct Rules {
     pub reserve: usize,
     pub prefetch: Prefetches,
     pub watch: Option<Watch>,
+    pub writes: Writes,
+}
+
+/// What becomes of a value that a client writes to a route's key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Writes {
+    Keep,
+    /// The write is answered as usual and then dropped, because it may be older than the origin's value.
+    Reload,
 }
 
 /// How far the entries of a watched route are trusted.
@@ -42,6 +54,8 @@ pub struct Watch {
     pub feed_is_live: Arc<AtomicBool>,
     /// While the feed is not live, an entry that is older than this is revalidated before it is served.
     pub feed_down_ttl: Duration,
+    /// How the feed groups the route's keys. It may change, and the route is then purged.
+    pub groupings: Arc<RwLock<Vec<Grouping>>>,
 }
 
 /// What a route's prefetch rules need when one of its keys is read.
@@ -65,6 +79,7 @@ impl Rules {
             reserve: 0,
             prefetch: Prefetches::Nothing,
             watch: None,
+            writes: Writes::Keep,
         }
     }
 

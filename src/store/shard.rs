@@ -1,7 +1,7 @@
 //! One shard: an index over a log. It reads no clock, takes no lock and does no I/O.
 //!
 //! What must stay true: each live record has exactly one index entry, and a lookup never returns
-//! a record that has expired or been banned.
+//! a record that has expired or been banned, or whose group has changed.
 
 use std::sync::Arc;
 
@@ -130,7 +130,9 @@ impl Shard {
     pub(super) fn lapsed(&self, at: Location, record: &Record, now: Time) -> Option<Miss> {
         if record.expires() <= now {
             Some(Miss::Expired)
-        } else if self.bans.len() > 0 && self.is_banned(at, record) {
+        } else if (self.bans.len() > 0 && self.is_banned(at, record))
+            || !self.shared.versions.is_current(record.version())
+        {
             Some(Miss::Flushed)
         } else {
             None

@@ -6,6 +6,8 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::StoreOptions;
 use super::policy::{Balance, Policy};
+use super::routes::Rules;
+use super::versions::{Version, Versions};
 use crate::memory::Memory;
 
 /// Age, counted in bytes written to the whole store: [`STAMPS_PER_TURNOVER`] to each `-m`.
@@ -23,6 +25,7 @@ pub struct Shared {
     pub options: StoreOptions,
     pub memory: Arc<Memory>,
     pub balance: Balance,
+    pub versions: Versions,
     /// Seeded for each process, so that clients cannot aim keys at one bucket.
     hasher: foldhash::quality::RandomState,
     written: Odometer,
@@ -36,6 +39,7 @@ impl Shared {
         Shared {
             memory,
             balance: Balance::default(),
+            versions: Versions::default(),
             hasher: Default::default(),
             written: Odometer::default(),
             options,
@@ -59,6 +63,11 @@ impl Shared {
     pub fn space(&self) -> Space {
         let refuses = self.options.policy == Policy::Ttl && !self.memory.has_room_for(0);
         if refuses { Space::Exhausted } else { Space::Free }
+    }
+
+    #[inline]
+    pub fn version_of(&self, rules: &Rules, key: &[u8]) -> Option<Version> {
+        self.versions.of(rules, key, &self.memory)
     }
 
     pub fn note_written(&self, bytes: usize) {

@@ -7,9 +7,11 @@ from harness import eventually
 
 
 def route(name, key, **settings):
-    """A route's section of the configuration, on the backend `db`."""
-    settings = {"key": key, "backend": "db", "ttl": "1h", "wait": "20s", **settings}
-    lines = (f"{setting} = {json.dumps(value)}\n" for setting, value in settings.items())
+    """A route's section of the configuration, on the backend `db`. A setting of None is left out."""
+    # A watched route keeps what a test writes to it, so that the test can see which entries are dropped.
+    writes = "keep" if settings.get("watch") else None
+    settings = {"key": key, "backend": "db", "ttl": "1h", "wait": "20s", "writes": writes, **settings}
+    lines = (f"{setting} = {json.dumps(value)}\n" for setting, value in settings.items() if value is not None)
     return f"[route.{name}]\n{''.join(lines)}"
 
 

@@ -166,9 +166,7 @@ def test_minimal_row_images(each_database, watch):
     watcher, minimal = watch(each_database, routes), "SET binlog_row_image = 'MINIMAL'"
     keys, names = ["id:1", "id:2", "id:3", "name:ann", "name:bob"], {"name:ann", "name:bob"}
     assert watcher.dropped_by(minimal, "UPDATE t SET a = 2 WHERE id = 1", keys=keys) == {"id:1"} | names
-    assert (
-        watcher.dropped_by(minimal, "UPDATE t SET id = 3 WHERE id = 1", keys=keys) == {"id:1", "id:3"} | names
-    )
+    assert watcher.dropped_by(minimal, "UPDATE t SET id = 3 WHERE id = 1", keys=keys) == {"id:1", "id:3"}
     assert watcher.dropped_by("UPDATE t SET a = 5 WHERE id = 2", keys=keys) == {"id:2", "name:bob"}
 
 

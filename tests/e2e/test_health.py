@@ -66,6 +66,22 @@ def test_a_renamed_column_shows_with_or_without_reads(database, start_larder):
         larder.wait_for_state(name, "ok", TURN)
 
 
+def test_a_mistake_that_only_a_load_shows_stays_until_it_is_put_right(database, start_larder):
+    create_users(database, 3)
+    database.execute(
+        "CREATE FUNCTION password_of(user INT) RETURNS TEXT READS SQL DATA "
+        "RETURN (SELECT hash FROM users WHERE id = user)"
+    )
+    config = mysql_routes.route("q", "q:{id:int}", query="SELECT password_of(:id) AS password")
+    larder = start_larder(config=database.backend() + config)
+    larder.wait_for_state("q", "ok")
+    assert larder.client().get("q:1") is None
+    eventually(lambda: larder.route_stat("q", "errors") == 2, TURN, what="a second try, after a probe")
+    larder.wait_for_state("q", "failing", 1)
+    database.execute("ALTER TABLE users RENAME COLUMN password TO hash")
+    larder.wait_for_state("q", "ok", TURN)
+
+
 def test_a_key_that_fails_leaves_its_route_healthy(start_larder, tmp_path):
     (tmp_path / "big").write_bytes(bytes(2000))
     larder = start_larder(config=directory(tmp_path) + route(object="{name}", max_size="1KiB"))

@@ -31,7 +31,6 @@ def test_a_sound_configuration_passes_with_least_privileges(each_database, check
 def test_mistakes_in_routes(each_database, check):
     create_users(each_database, 3)
     each_database.execute("CREATE TABLE points (x DOUBLE PRIMARY KEY)")
-    each_database.execute("CREATE VIEW people AS SELECT * FROM users")
     for config, words in [
         (users_route(table="userz"), ["userz", "correct the table's name"]),
         (users_route(select="passwd"), ["passwd", "correct the column's name"]),
@@ -41,7 +40,6 @@ def test_mistakes_in_routes(each_database, check):
         (route("r", "q:{id}", query="SELECT id FROM users WERE id = :id"), ["SQL syntax"]),
         (route("r", "q:{id}", query="SELECT id, id FROM users WHERE id = :id"), ["rename one with AS"]),
         (route("r", "q:{id}", query="DELETE FROM users WHERE id = :id"), ["one SELECT"]),
-        (users_route(table="people", watch=True), ["a view", "remove watch"]),
     ]:
         passed, printed = check(each_database.backend() + config)
         assert not passed and all(word in printed for word in words), printed

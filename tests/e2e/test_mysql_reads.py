@@ -435,3 +435,11 @@ def test_explain_shows_the_statement_and_no_secret(database, start_larder):
     explained = " ".join(wire.fields("explain user:7").values())
     assert f"SELECT `password` FROM `{database.name}`.`users` WHERE `id` = ? [7]" in explained
     assert "pw7" not in explained and database.server.PASSWORD not in explained
+
+
+def test_a_star_beside_a_long_expression(each_database, start_larder):
+    each_database.execute("CREATE TABLE notes (id INT PRIMARY KEY, body TEXT, title VARCHAR(600))")
+    each_database.insert("notes", [(1, "b", "t")])
+    query = "SELECT *, CONCAT(title, title, :id) AS long_one FROM notes WHERE id = :id"
+    client = start_larder(config=each_database.backend() + route("n", "n:{id:int}", query=query)).client()
+    assert json.loads(client.get("n:1")) == {"id": 1, "body": "b", "title": "t", "long_one": "tt1"}

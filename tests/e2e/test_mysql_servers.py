@@ -104,6 +104,39 @@ def test_a_replica_that_logs_its_changes_is_followed(cleanup, start_larder):
     eventually(lambda: larder.client().get("user:1") == b"new")
 
 
+def test_a_long_transaction_on_a_replica_without_gtids_holds_back_no_earlier_commit(cleanup, start_larder):
+    servers = (cleanup(harness.MySQL(f"--server-id={n}", "--gtid-mode=OFF")) for n in (1, 2))
+    source, replica = (server.create_database("app") for server in servers)
+    for database in (source, replica):
+        create_users(database, 3)
+    larder = start_larder(config=replica.backend() + 'timeout = "1m"\n' + users_route(watch=True))
+    wait_for_feed(larder)
+    assert larder.client().get("user:1") == b"pw1"
+    replicate(source.server, replica.server)
+    replica.execute("STOP REPLICA SQL_THREAD")
+    for n in (1, 2):
+        source.execute(f"UPDATE users SET password = 'new' WHERE id = {n}")
+    with replica.connect() as blocker, blocker.cursor() as cursor:
+        cursor.execute("BEGIN")
+        cursor.execute("SELECT * FROM users WHERE id = 2 FOR UPDATE")
+        replica.execute("START REPLICA SQL_THREAD")
+        eventually(lambda: larder.client().get("user:1") == b"new")
+
+
+def test_changes_made_while_the_binlog_was_off_are_made_up_for(cleanup, start_larder):
+    database = cleanup(harness.MariaDB()).create_database()
+    create_users(database, 3)
+    larder = start_larder(config=database.backend() + users_route(watch=True))
+    wait_for_feed(larder)
+    assert larder.client().get("user:1") == b"pw1"
+    database.server.restart("--skip-log-bin")
+    larder.wait_for_log("the binlog, which is off")
+    database.execute("UPDATE users SET password = 'new' WHERE id = 1")
+    database.server.restart()
+    wait_for_feed(larder)
+    assert larder.client().get("user:1") == b"new"
+
+
 def test_a_galera_node_that_logs_only_its_own_writes_is_not_live(cleanup, start_larder):
     server = harness.MariaDB(
         "--wsrep-on=ON",
@@ -176,6 +209,27 @@ def test_a_full_server_gets_connections_back_and_every_key_is_still_loaded(clean
     assert server_count(database, "Aborted_connects") + server_count(
         database, "Connection_errors_max_connections"
     )
+
+
+def test_a_full_server_is_not_sent_a_slow_query_twice(mariadb_server, start_larder):
+    database = mariadb_server.create_database()
+    create_users(database, 5)
+    backend = create_user(database, "SELECT ON users", suffix="WITH MAX_USER_CONNECTIONS 4")
+    larder = start_larder(config=backend + SLOW_QUERY.replace("0.02", "1.5"))
+    larder.wait_for_state("q", "ok")
+    before = server_count(database, "Aborted_clients")
+    assert larder.client().get_many(passwords(range(5))) == passwords(range(5))
+    # A query that is sent again leaves its first connection without a goodbye.
+    assert server_count(database, "Aborted_clients") == before
+
+
+def test_a_missing_grant_does_not_cost_a_connection_for_each_miss(database, start_larder):
+    create_users(database, 3)
+    backend = create_user(database, "SELECT (id) ON users")
+    client = start_larder(config=backend + SLOW_QUERY).client()
+    before = server_count(database, "Connections")
+    assert [client.get(f"user:{n}") for n in range(50)] == [None] * 50
+    assert server_count(database, "Connections") - before < 10
 
 
 def test_an_offline_server_is_left_alone(mysql_server, start_larder, start_proxy):

@@ -228,7 +228,6 @@ def test_the_webhook_needs_its_token(start_listening):
     for authorization in (None, "Bearer ", f"Bearer {TOKEN[:-1]}", f"Bearer {TOKEN}x", TOKEN):
         assert post(authorization=authorization) == 401
     assert post("/events/other") == 404
-    assert post(body="not JSON") == 400
     assert request(larder.http_port, "/events/media").status == 405
     with harness.Wire((HOST, larder.http_port)) as wire:
         head = f"POST /events/media HTTP/1.1\r\nAuthorization: Bearer {TOKEN}\r\nContent-Length: 9999999\r\n"
@@ -247,6 +246,10 @@ def test_the_webhook_refuses_an_unknown_shape_and_takes_a_name_that_is_not_encod
 
     assert post(body=json.dumps({"kind": "storage#object", "name": "posters/a+b"})) == 400
     larder.wait_for_log("refused an event: the message is not an S3 event notification in a known shape")
+    assert cached(larder) == set()
+    assert post(body="not JSON") == 400
+
+    assert larder.client().get("posters/a+b") == b"old"
     assert post(body=event(bucket.name, "posters/a+b")) == 200
     assert cached(larder) == set()
 

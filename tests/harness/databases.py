@@ -38,7 +38,8 @@ class SqlServer(Server):
             ]
         )
         self.execute(f"CREATE USER {self.USER}@'{HOST}' IDENTIFIED BY '{self.PASSWORD}'")
-        self.execute(f"GRANT SELECT, REPLICATION SLAVE, REPLICATION CLIENT ON *.* TO {self.USER}@'{HOST}'")
+        privileges = "SELECT, SHOW VIEW, EXECUTE, REPLICATION SLAVE, REPLICATION CLIENT"
+        self.execute(f"GRANT {privileges} ON *.* TO {self.USER}@'{HOST}'")
 
     def _answers(self) -> bool:
         try:

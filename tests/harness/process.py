@@ -104,11 +104,11 @@ class Server:
         self.start()
         return self
 
-    def start(self) -> None:
+    def start(self, *flags: str) -> None:
         """Starts the process, again on the same port and data, and waits until it answers."""
         with self._log.open("ab") as log:
             self._process = subprocess.Popen(
-                self._command,
+                [*self._command, *flags],
                 cwd=self.folder,
                 env=self._env,
                 stdin=subprocess.DEVNULL,
@@ -185,9 +185,10 @@ class Server:
         self.process.kill()
         self.process.wait()
 
-    def restart(self) -> None:
+    def restart(self, *flags: str) -> None:
+        """The flags are added for this one run."""
         self.stop()
-        self.start()
+        self.start(*flags)
 
     def close(self) -> None:
         atexit.unregister(self.close)

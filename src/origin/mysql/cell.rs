@@ -135,12 +135,14 @@ pub(super) fn raw(row: &MySqlRow, index: usize) -> Option<&[u8]> {
     <&[u8] as Decode<MySql>>::decode(row.try_get_raw(index).ok()?).ok()
 }
 
+/// A column as the `mysql` client shows it, or `None` for NULL.
+pub(super) fn text(row: &MySqlRow, column: &MySqlColumn) -> Option<Vec<u8>> {
+    let mut text = Vec::new();
+    Kind::of(column).write_text(raw(row, column.ordinal())?, &mut text).ok().map(|()| text)
+}
+
 /// Every column as text, with NULL as the empty string.
 pub(super) fn texts(row: &MySqlRow) -> Vec<String> {
-    let text = |column: &MySqlColumn| {
-        let mut text = Vec::new();
-        Kind::of(column).write_text(raw(row, column.ordinal())?, &mut text).ok()?;
-        Some(String::from_utf8_lossy(&text).into_owned())
-    };
-    row.columns().iter().map(|column| text(column).unwrap_or_default()).collect()
+    let text = |column| String::from_utf8_lossy(&text(row, column).unwrap_or_default()).into_owned();
+    row.columns().iter().map(text).collect()
 }

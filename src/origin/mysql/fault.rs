@@ -121,11 +121,10 @@ impl Failure {
         matches!(self.number, Some(1040 | 1203 | 1226))
     }
 
-    /// Whether a new connection might do better: this one was closed, killed or timed out while idle,
-    /// or it lacks a privilege, and a later `GRANT` does not reach connections that are already open.
+    /// Whether a new connection might do better: this one was closed, killed or timed out while idle.
     pub fn blames_connection(&self) -> bool {
         match self.number {
-            Some(number) => matches!(number, 1053 | 1927 | 4031 | 1044 | 1142 | 1143 | 1227),
+            Some(number) => matches!(number, 1053 | 1927 | 4031),
             None => self.error.fault == Fault::Outage,
         }
     }

@@ -21,29 +21,30 @@ pub(super) struct KeyColumn {
     kind: Kind,
 }
 
-impl KeyColumn {
-    /// `text` as the column's own type, if any row could hold it.
-    pub fn param<'a>(&self, text: &'a [u8]) -> Option<Param<'a>> {
-        match self.kind {
-            Kind::Signed | Kind::Unsigned | Kind::Bit => match template::Kind::Int.capture(text)? {
-                Capture::Int(number) => self.integer(number),
-                Capture::Text(_) => None,
-            },
+impl Kind {
+    /// `text` as a parameter of this kind, if a column of this kind could hold it.
+    pub(super) fn param(self, text: &[u8]) -> Option<Param<'_>> {
+        let integer = || match template::Kind::Int.capture(text)? {
+            Capture::Int(number) => Some(number),
+            Capture::Text(_) => None,
+        };
+        match self {
+            Kind::Signed => integer()?.try_into().ok().map(Param::Signed),
+            Kind::Unsigned | Kind::Bit => integer()?.try_into().ok().map(Param::Unsigned),
             Kind::Binary => Some(Param::Bytes(text)),
             _ => str::from_utf8(text).ok().map(Param::Text),
         }
+    }
+}
+
+impl KeyColumn {
+    pub fn param<'a>(&self, text: &'a [u8]) -> Option<Param<'a>> {
+        self.kind.param(text)
     }
 
     /// A parameter of the column's own type, to try a statement with.
     pub fn sample(&self) -> Option<Param<'static>> {
         self.param(if self.kind.is_temporal() { b"2001-01-01 01:01:01" } else { b"1" })
-    }
-
-    fn integer(&self, number: i128) -> Option<Param<'static>> {
-        match self.kind {
-            Kind::Signed => number.try_into().ok().map(Param::Signed),
-            _ => number.try_into().ok().map(Param::Unsigned),
-        }
     }
 }
 

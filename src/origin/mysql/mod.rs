@@ -1,12 +1,14 @@
 //! `type = "mysql"`: rows of MySQL and MariaDB.
 //!
 //! A [`Database`] is one `[backend]`: its address and its connections. Each route reads through it
-//! from a table, whose keys are batched and can be listed and watched, or from a query.
+//! from a table, whose keys are batched and can be listed, or from a query. Both can be watched.
 
 mod address;
 mod binlog;
 mod cell;
+mod collation;
 mod database;
+mod dialect;
 mod fault;
 mod key;
 mod learned;
@@ -25,6 +27,8 @@ use std::sync::Arc;
 use self::address::Address;
 use self::binlog::{Binlog, Watched};
 use self::database::Database;
+#[cfg(test)]
+pub(super) use self::dialect::DIALECT;
 use self::query::Query;
 use self::single::Rows;
 use self::sql::TableName;
@@ -77,21 +81,20 @@ impl Origin for MySql {
 }
 
 impl MySql {
-    fn add_query(&self, section: &document::Table, route: &RouteSetup, sql: &str) -> Result<RouteSource> {
+    fn add_query(&mut self, section: &document::Table, route: &RouteSetup, sql: &str) -> Result<RouteSource> {
         section.forbid(&["table", "select"], "this does not go with `query`; keep one or the other")?;
         let rows =
             section.optional("rows", |text| one_of(&[("one", Rows::One), ("all", Rows::All)], text))?;
         let rows = rows.unwrap_or(Rows::One);
-        let query = Query::new(self.database.clone(), route.key, sql, rows);
+        let query = Query::new(self.database.clone(), route, sql, rows);
         let query = query.map_err(|fix| section.problem_at("query", fix))?;
         if route.preload {
-            Err(section.problem_at("preload", "a query's keys cannot be listed; use `table`, or remove this"))
-        } else if route.watch {
-            let fix = "a change cannot be traced to a query's keys; use `table`, or remove this";
-            Err(section.problem_at("watch", fix))
-        } else {
-            Ok(RouteSource::new(query, (sql, rows)))
+            return Err(
+                section.problem_at("preload", "a query's keys cannot be listed; use `table`, or remove this")
+            );
         }
+        self.watched.extend(route.watch.then(|| Watched::new(route, sql.into(), false)));
+        Ok(RouteSource::new(query, (sql, rows)))
     }
 
     fn add_table(&mut self, section: &document::Table, route: &RouteSetup) -> Result<RouteSource> {
@@ -106,15 +109,10 @@ impl MySql {
                 names if columns.is_list() => Select::Object(names),
                 mut name => Select::One(name.remove(0)),
             };
-        let table = Table::new(self.database.clone(), route.key, name.clone(), select.clone());
+        let table = Table::new(self.database.clone(), route, name.clone(), select.clone());
         let table = table.map_err(|fix| section.problem_at("table", fix))?;
-        if route.watch {
-            self.watched.push(Watched {
-                route: route.name.into(),
-                key: route.key.clone(),
-                table: name.clone(),
-            });
-        }
+        self.watched
+            .extend(route.watch.then(|| Watched::new(route, table.sql(|name| format!(":{name}")), true)));
         Ok(RouteSource::new(table, (name, select)))
     }
 }

@@ -2,7 +2,8 @@
 //!
 //! - A connection is reused only after a statement has ended cleanly. A cancelled load drops its
 //!   connection, so nothing half read is ever reused. sqlx's own pool cannot promise that.
-//! - No connection gets old, so reads follow a name or a proxy that moves to another server.
+//! - No connection gets old, so reads follow a name or a proxy that moves to another server, and
+//!   a `GRANT`, which need not reach open connections, takes effect.
 //! - After a failure to connect there is a pause, and then one attempt. MySQL blocks a host whose
 //!   handshakes keep failing, and the application shares that host.
 
@@ -154,6 +155,14 @@ impl Pool {
                 Step::Fail(failure) => return Err(failure),
             }
         }
+    }
+
+    /// Whether loads hold every connection that a full server has left us. A probe would then wait
+    /// for one, and the wait would look like a hang.
+    pub fn is_crowded(&self) -> bool {
+        let state = self.state.lock();
+        let limit = self.limit(&state);
+        limit < self.most_connections && state.in_use >= limit
     }
 
     fn limit(&self, state: &State) -> usize {

@@ -3,15 +3,15 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use sqlx::Row;
 use sqlx::mysql::MySqlRow;
+use sqlx::{Column, Row};
 
 use super::database::{Database, Param, Sink, Statement};
 use super::learned::Learned;
 use super::shape::{FREE_ALLOWANCE, Shape};
 use super::single::{Rows, Single, Size};
 use super::sql::{Token, Tokens, describe};
-use crate::origin::{Answer, Backend, Error, Fault, Finding, Request, Room};
+use crate::origin::{Answer, Backend, Error, Fault, Finding, Request, Room, RouteSetup};
 use crate::template::{Capture, Kind, Template};
 
 /// A load starts again this often if the columns of a `*` change under it.
@@ -22,6 +22,7 @@ pub(super) struct Query {
     key: Template,
     text: Text,
     rows: Rows,
+    is_int: bool,
     plan: Learned<Plan>,
 }
 
@@ -53,7 +54,8 @@ struct SameColumns<'a> {
 
 impl Sink for SameColumns<'_> {
     async fn row(&mut self, row: &MySqlRow) -> Result<(), Error> {
-        self.are_same = self.shape.has(row.columns());
+        // Only the names compare, because a subquery turns a long computed VARCHAR into TEXT.
+        self.are_same = self.shape.names().eq(row.columns().iter().map(Column::name));
         Ok(())
     }
 }
@@ -119,8 +121,9 @@ impl Text {
 }
 
 impl Query {
-    pub fn new(database: Arc<Database>, key: &Template, sql: &str, rows: Rows) -> Result<Query, String> {
-        Ok(Query { database, key: key.clone(), text: Text::parse(sql, key)?, rows, plan: Learned::new() })
+    pub fn new(database: Arc<Database>, route: &RouteSetup, sql: &str, rows: Rows) -> Result<Query, String> {
+        let (key, text) = (route.key.clone(), Text::parse(sql, route.key)?);
+        Ok(Query { database, key, text, rows, is_int: route.is_int, plan: Learned::new() })
     }
 
     async fn learn(&self) -> Result<Plan, Error> {
@@ -148,7 +151,7 @@ impl Query {
     }
 
     /// Runs the query once, with 1 for every capture.
-    async fn try_out(&self) -> Result<(), Error> {
+    async fn try_out(&self) -> Result<Vec<Finding>, Error> {
         let plan = self.database.in_time(async { Ok(self.learn().await?) }).await?;
         let sample = |&n: &usize| match self.key.fields()[n].kind {
             Kind::Int => Param::Signed(1),
@@ -158,9 +161,10 @@ impl Query {
         let statement = Statement { sql: plan.usual, params: &params, keep: false };
         match self.database.in_time(self.database.run(&statement, &mut ())).await {
             // The sample may not suit the query.
-            Err(failure) if failure.error.fault == Fault::Key && !params.is_empty() => Ok(()),
-            outcome => Ok(outcome?),
+            Err(failure) if failure.error.fault == Fault::Key && !params.is_empty() => {}
+            outcome => outcome?,
         }
+        Ok(self.is_int.then(|| plan.shape.as_integer(self.rows == Rows::All)).flatten().into_iter().collect())
     }
 }
 
@@ -205,11 +209,14 @@ impl Backend for Query {
 
     /// The server prepares the query, which checks its names and privileges, but does not run it.
     async fn probe(&self) -> Result<(), Error> {
+        if self.database.pool.is_crowded() {
+            return Ok(());
+        }
         Ok(self.database.columns(&self.text.sql).await.map(drop)?)
     }
 
     async fn check(&self) -> Vec<Finding> {
-        self.try_out().await.err().map(Finding::from).into_iter().collect()
+        self.try_out().await.unwrap_or_else(|error| vec![error.into()])
     }
 }
 

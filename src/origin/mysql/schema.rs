@@ -31,21 +31,22 @@ pub struct Column {
     /// Such as `int(10) unsigned`.
     pub full_type: String,
     pub charset: String,
+    pub collation: String,
     pub octets: Option<usize>,
     pub is_generated: bool,
 }
 
 /// The columns that this user may read. A table that is missing has none.
 pub async fn columns(database: &Database, table: &TableName) -> Result<Vec<Column>, Error> {
-    let sql = "SELECT COLUMN_NAME, ORDINAL_POSITION, DATA_TYPE, COLUMN_TYPE, CHARACTER_SET_NAME, \
+    let sql = "SELECT COLUMN_NAME, ORDINAL_POSITION, DATA_TYPE, COLUMN_TYPE, CHARACTER_SET_NAME, COLLATION_NAME, \
                CHARACTER_OCTET_LENGTH, GENERATION_EXPRESSION FROM information_schema.COLUMNS \
-               WHERE TABLE_SCHEMA = ? AND TABLE_NAME = ?";
+               WHERE TABLE_SCHEMA = ? AND TABLE_NAME = ? ORDER BY ORDINAL_POSITION";
     let column = |row: Vec<String>| {
-        let (name, position, data_type, full_type, charset, octets, generated) =
+        let (name, position, data_type, full_type, charset, collation, octets, generated) =
             row.into_iter().collect_tuple()?;
         let position = position.parse::<usize>().ok()?.checked_sub(1)?;
         let (octets, is_generated) = (octets.parse().ok(), !generated.is_empty());
-        Some(Column { name, position, data_type, full_type, charset, octets, is_generated })
+        Some(Column { name, position, data_type, full_type, charset, collation, octets, is_generated })
     };
     Ok(database.ask(sql, &[&table.database, &table.table]).await?.into_iter().filter_map(column).collect())
 }
@@ -54,14 +55,38 @@ pub fn find<'a>(columns: &'a [Column], name: &str) -> Option<&'a Column> {
     columns.iter().find(|column| same_name(&column.name, name))
 }
 
-/// What [`engine`] gives for a view.
-pub const VIEW: &str = "VIEW";
+#[derive(PartialEq, Eq)]
+pub enum TableKind {
+    View,
+    /// With its storage engine in capitals. In a versioned table, a DELETE is logged as an UPDATE.
+    Table {
+        engine: String,
+        is_versioned: bool,
+    },
+}
 
-/// The table's storage engine in capitals, if this user can see the table.
-pub async fn engine(database: &Database, table: &TableName) -> Result<Option<String>, Error> {
-    let sql = "SELECT IF(TABLE_TYPE = 'VIEW', 'VIEW', UPPER(ENGINE)) FROM information_schema.TABLES \
-               WHERE TABLE_SCHEMA = ? AND TABLE_NAME = ?";
-    Ok(database.ask(sql, &[&table.database, &table.table]).await?.concat().pop())
+/// `None` if this user can see nothing of that name.
+pub async fn kind(database: &Database, table: &TableName) -> Result<Option<TableKind>, Error> {
+    let sql = "SELECT TABLE_TYPE, UPPER(ENGINE) FROM information_schema.TABLES WHERE TABLE_SCHEMA = ? AND TABLE_NAME = ?";
+    let row = database.ask(sql, &[&table.database, &table.table]).await?.concat();
+    Ok(row.into_iter().collect_tuple().map(|(kind, engine)| match &*kind {
+        "VIEW" => TableKind::View,
+        "BASE TABLE" | "SYSTEM VERSIONED" => TableKind::Table { engine, is_versioned: kind != "BASE TABLE" },
+        _ => TableKind::Table { engine: kind, is_versioned: false },
+    }))
+}
+
+/// A view's query, if this user has SHOW VIEW on it.
+pub async fn view_definition(database: &Database, view: &TableName) -> Result<Option<String>, Error> {
+    let sql =
+        "SELECT VIEW_DEFINITION FROM information_schema.VIEWS WHERE TABLE_SCHEMA = ? AND TABLE_NAME = ?";
+    Ok(database.ask(sql, &[&view.database, &view.table]).await?.concat().pop().filter(|sql| !sql.is_empty()))
+}
+
+/// The stored functions of a database that this user may call, in lower case.
+pub async fn functions(database: &Database, schema: &str) -> Result<Vec<String>, Error> {
+    let sql = "SELECT LOWER(ROUTINE_NAME) FROM information_schema.ROUTINES WHERE ROUTINE_SCHEMA = ? AND ROUTINE_TYPE = 'FUNCTION'";
+    Ok(database.ask(sql, &[schema]).await?.concat())
 }
 
 /// The table's `CREATE TABLE`, if this user may see it. MariaDB's `information_schema` hides

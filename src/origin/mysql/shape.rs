@@ -16,7 +16,7 @@ use super::cell::{self, Kind};
 use super::database::Database;
 use super::schema;
 use super::sql::{TableName, quote, same_name};
-use crate::origin::Error;
+use crate::origin::{Error, Finding};
 
 /// What a load may read with no reservation. `max_loads` of these fit in the process's fixed margin.
 pub(super) const FREE_ALLOWANCE: usize = 32 << 10;
@@ -36,6 +36,8 @@ struct Selected {
     is_unbounded: bool,
     /// MariaDB's JSON looks like text on the wire.
     is_json: bool,
+    kind: Kind,
+    is_computed: bool,
 }
 
 impl Shape {
@@ -53,7 +55,8 @@ impl Shape {
             let (is_unbounded, kind) = (cell::is_unbounded(column), Kind::of(column));
             let is_json =
                 kind == Kind::Json || (kind == Kind::Text && is_json_on_mariadb(database, column).await?);
-            columns.push(Selected { name: column.name().into(), is_unbounded, is_json });
+            let is_computed = column.origin().table_column().is_none();
+            columns.push(Selected { name: column.name().into(), is_unbounded, is_json, kind, is_computed });
         }
         Ok(Shape { columns, always_object, keys, is_outdated: AtomicBool::new(false) })
     }
@@ -67,8 +70,12 @@ impl Shape {
         self.is_outdated.load(Relaxed)
     }
 
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.columns.iter().map(|column| &*column.name)
+    }
+
     /// Whether these are the columns that were learned.
-    pub fn has(&self, columns: &[MySqlColumn]) -> bool {
+    fn has(&self, columns: &[MySqlColumn]) -> bool {
         let learned = self.columns.iter().map(|column| (&*column.name, column.is_unbounded));
         learned.eq(columns.iter().map(|column| (column.name(), cell::is_unbounded(column))))
     }
@@ -89,6 +96,29 @@ impl Shape {
     pub fn statement(&self, allowance: usize, keys: &[&str], from: &str) -> String {
         let keys = keys.iter().map(|key| format!(", {key}")).join("");
         format!("SELECT {}{keys} FROM {from}", self.select_list(allowance))
+    }
+
+    /// What stands in the way of a client that reads the value, or a list of them, as an integer.
+    pub fn as_integer(&self, is_list: bool) -> Option<Finding> {
+        let problem = |what: &str| {
+            format!("type = \"int\" makes clients read an integer, but {what}; use type = \"str\"")
+        };
+        let [Selected { name, kind, is_computed, .. }] = &self.columns[..] else {
+            return Some(Finding::Error(problem("the value is a JSON object")));
+        };
+        match kind {
+            _ if is_list || self.always_object => Some(Finding::Error(problem("the value is JSON"))),
+            Kind::Signed | Kind::Unsigned | Kind::Bit | Kind::Text | Kind::Binary | Kind::Json => None,
+            // The sum of integers is a DECIMAL with no fraction, and the driver does not give the scale.
+            Kind::Decimal if *is_computed => Some(Finding::Warning(
+                problem(&format!("{name} is a DECIMAL, which may have a fraction"))
+                    + ", or CAST it AS SIGNED",
+            )),
+            Kind::Decimal => Some(Finding::Error(problem(&format!("{name} is a DECIMAL")))),
+            Kind::Float | Kind::Date | Kind::DateTime | Kind::Time => {
+                Some(Finding::Error(problem(&format!("{name} is not one"))))
+            }
+        }
     }
 
     /// How many columns come before the keys.

@@ -1,9 +1,11 @@
 //! What has been read from the binlog and not yet yielded, and places in the binlog.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::lookup::{Lookup, Search};
 use crate::origin::Changes;
 
 /// A batch is closed when this much has gathered, even in the middle of a transaction: only
@@ -46,6 +48,8 @@ pub enum Commit {
 #[derive(Debug, Default)]
 pub struct Batch {
     pub changes: Changes,
+    /// They add to `changes`, once this batch is visible.
+    pub searches: Vec<Search>,
     /// Routes whose tables must be learned again, once this batch is visible.
     pub redefined: BTreeSet<usize>,
     /// What must be visible first.
@@ -53,9 +57,33 @@ pub struct Batch {
 }
 
 impl Batch {
+    pub fn is_empty(&self) -> bool {
+        self.changes.is_empty() && self.searches.is_empty()
+    }
+
+    /// The number of keys, groups and values that it holds.
+    pub fn size(&self) -> usize {
+        self.changes.size() + self.searches.iter().map(|search| search.values.len()).sum::<usize>()
+    }
+
     pub fn is_full(&self) -> bool {
-        self.changes.keys.len() >= MOST_KEYS
-            || self.commits.len() >= MOST_COMMITS
-            || !self.redefined.is_empty()
+        self.size() >= MOST_KEYS || self.commits.len() >= MOST_COMMITS || !self.redefined.is_empty()
+    }
+
+    pub fn search(&mut self, route: usize, lookup: &Arc<Lookup>, values: Vec<Vec<u8>>) {
+        match self.searches.iter_mut().find(|search| Arc::ptr_eq(&search.lookup, lookup)) {
+            Some(search) => search.values.extend(values),
+            None => self.searches.push(Search {
+                route,
+                lookup: lookup.clone(),
+                values: values.into_iter().collect(),
+            }),
+        }
+    }
+
+    /// Replaces all that it names by purges of their routes.
+    pub fn coarsen(&mut self, cause: &'static str) {
+        self.changes.coarsen(cause);
+        self.searches.drain(..).for_each(|search| self.changes.purge(search.route, cause));
     }
 }

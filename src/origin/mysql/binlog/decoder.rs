@@ -9,15 +9,16 @@ use foldhash::HashMap;
 use lru::LruCache;
 use mysql_common::binlog::consts::{BinlogChecksumAlg, BinlogVersion};
 use mysql_common::binlog::events::{
-    BinlogEventFooter, EventData, FormatDescriptionEvent, GtidEvent, QueryEvent, TableMapEvent,
-    TransactionPayloadEvent,
+    BinlogEventFooter, EventData, FormatDescriptionEvent, GtidEvent, QueryEvent, RowsEventData,
+    TableMapEvent, TransactionPayloadEvent,
 };
 
 use super::batch::{Batch, Bookmark, Commit, Place};
 use super::event::{Event, HEADER, Kind};
+use super::plan::Plan;
 use super::rows;
 use super::statement::{self, Statement};
-use super::table::Table;
+use super::table::{Drops, Table};
 use crate::fatal;
 use crate::origin::Interruption;
 
@@ -27,7 +28,8 @@ const PREPARED: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
 const MOST_KEYS_UNPACKED: usize = 64 << 10;
 
 pub struct Decoder {
-    pub tables: Vec<Table>,
+    /// By route.
+    pub plans: Vec<Plan>,
     pub batch: Batch,
     pub bookmark: Bookmark,
     /// How many transactions without a GTID have begun.
@@ -70,9 +72,9 @@ impl From<io::Error> for Trouble {
 }
 
 impl Decoder {
-    pub fn new(tables: Vec<Table>, bookmark: Bookmark, event_limit: usize) -> Decoder {
+    pub fn new(plans: Vec<Plan>, bookmark: Bookmark, event_limit: usize) -> Decoder {
         Decoder {
-            tables,
+            plans,
             batch: Batch::default(),
             bookmark,
             anonymous_transactions: 0,
@@ -170,8 +172,8 @@ impl Decoder {
                 body.by_ref().take(self.event_limit as u64).read_to_end(&mut bytes)?;
                 io::copy(&mut body, &mut io::sink())?;
                 self.decode(Event::new(&bytes).ok_or(Trouble::Unreadable)?)?;
-                if self.batch.changes.keys.len() > MOST_KEYS_UNPACKED {
-                    self.batch.changes.coarsen("a compressed transaction changed very many rows");
+                if self.batch.size() > MOST_KEYS_UNPACKED {
+                    self.batch.coarsen("a compressed transaction changed very many rows");
                 }
             }
             Ok(())
@@ -212,24 +214,27 @@ impl Decoder {
 
     fn map_table(&mut self, event: Event<'_>) -> Result<(), Trouble> {
         let (id, mapped) = event.table_id().zip(event.mapped_table()).ok_or(Trouble::Unreadable)?;
-        for route in 0..self.tables.len() {
-            let table = &mut self.tables[route];
-            if table.name.could_be(mapped.database, mapped.name)
-                && table.column_types.get_or_insert_with(|| mapped.column_types.into()) != mapped.column_types
-            {
-                self.redefine(route, "its table's columns changed");
+        for route in 0..self.plans.len() {
+            let mut tables = self.plans[route]
+                .tables
+                .iter_mut()
+                .filter(|table| table.name.could_be(mapped.database, mapped.name));
+            if tables.any(|table| {
+                table.column_types.get_or_insert_with(|| mapped.column_types.into()) != mapped.column_types
+            }) {
+                self.redefine(route, "a table's columns changed");
             }
         }
-        let mut sources = self.tables.iter().flat_map(Table::sources);
+        let mut sources = self.plans.iter().flat_map(Plan::sources);
         let is_source = sources.any(|source| source.could_be(mapped.database, mapped.name));
         self.maps.insert(id, is_source.then(|| mapped.parse(&self.format)).transpose()?);
         Ok(())
     }
 
     fn rows(&mut self, event: Event<'_>) -> Result<(), Trouble> {
-        for route in 0..self.tables.len() {
+        for route in 0..self.plans.len() {
             // Its new definition may let any table's changes cascade into it.
-            if self.tables[route].is_outdated {
+            if self.plans[route].is_outdated {
                 self.purge(route, "rows changed before its table's new definition was known");
             }
         }
@@ -252,24 +257,13 @@ impl Decoder {
             Some(Ok(Some(EventData::RowsEvent(rows)))) => Some(rows),
             _ => None,
         };
-        let (database, name) = (map.database_name(), map.table_name());
-        for route in 0..self.tables.len() {
-            let table = &self.tables[route];
-            let mut parents = table.parents.iter().filter(|parent| parent.name.could_be(&database, &name));
-            if parents.any(|parent| rows::cascades(rows.as_ref(), map, parent)) {
-                self.purge(route, "a foreign key may have cascaded into its table");
-            } else if !table.name.could_be(&database, &name) {
-                continue;
-            } else if !event.is_whole() {
-                self.purge(route, "a changed row is too large to read");
-            } else if let (Some(rows), Some(columns)) = (&rows, &table.key_columns) {
-                let keys = &mut self.batch.changes.keys;
-                match rows::keys(rows, map, &table.key, columns, |key| keys.push((route, key))) {
-                    Ok(()) => self.touch(route),
-                    Err(rows::Untraceable) => self.purge(route, "a change did not show its key"),
-                }
-            } else {
-                self.purge(route, "a change could not be traced to its key");
+        for route in 0..self.plans.len() {
+            let mut is_touched = false;
+            for table in &self.plans[route].tables {
+                is_touched |= apply_rows(route, table, rows.as_ref(), map, event.is_whole(), &mut self.batch);
+            }
+            if is_touched {
+                self.touch(route);
             }
         }
     }
@@ -283,17 +277,21 @@ impl Decoder {
             Statement::Begin => self.transaction.is_open = true,
             Statement::End => self.transaction.is_open = false,
             Statement::Harmless => {}
-            Statement::Grant => self.redefine_each(|table| table.blindness.is_some(), "privileges changed"),
+            Statement::Grant => self.redefine_each(Plan::is_incomplete, "privileges changed"),
             Statement::XaEnd(xid) => drop(self.prepared.put(xid.into(), self.transaction.touched.clone())),
             Statement::XaCommit(xid) => {
-                let routes = self.prepared.pop(xid).unwrap_or_else(|| (0..self.tables.len()).collect());
+                let routes = self.prepared.pop(xid).unwrap_or_else(|| (0..self.plans.len()).collect());
                 routes.into_iter().for_each(|route| self.purge(route, "an XA transaction committed"));
             }
             Statement::Write => self.purge_all(statement::LOGGED_AS_TEXT),
             Statement::Definition(text) => {
                 let is_named =
-                    |table: &Table| table.sources().any(|source| statement::names(text, &database, source));
-                self.redefine_each(is_named, "DDL or TRUNCATE named its table");
+                    |plan: &Plan| plan.sources().any(|source| statement::names(text, &database, source));
+                // It may also have made what a route lacks.
+                self.redefine_each(
+                    |plan| is_named(plan) || plan.blindness.is_some(),
+                    "DDL or TRUNCATE named its table",
+                );
             }
             Statement::Unknown => self.redefine_all("a statement could not be proved harmless"),
         }
@@ -311,22 +309,22 @@ impl Decoder {
 
     fn purge(&mut self, route: usize, cause: &'static str) {
         self.touch(route);
-        self.batch.changes.purges.entry(route).or_insert(cause);
+        self.batch.changes.purge(route, cause);
     }
 
     fn purge_all(&mut self, cause: &'static str) {
-        (0..self.tables.len()).for_each(|route| self.purge(route, cause));
+        (0..self.plans.len()).for_each(|route| self.purge(route, cause));
     }
 
     fn redefine(&mut self, route: usize, cause: &'static str) {
         self.purge(route, cause);
-        self.tables[route].is_outdated = true;
+        self.plans[route].is_outdated = true;
         self.batch.redefined.insert(route);
     }
 
-    fn redefine_each(&mut self, is_affected: impl Fn(&Table) -> bool, cause: &'static str) {
-        for route in 0..self.tables.len() {
-            if is_affected(&self.tables[route]) {
+    fn redefine_each(&mut self, is_affected: impl Fn(&Plan) -> bool, cause: &'static str) {
+        for route in 0..self.plans.len() {
+            if is_affected(&self.plans[route]) {
                 self.redefine(route, cause);
             }
         }
@@ -335,6 +333,51 @@ impl Decoder {
     fn redefine_all(&mut self, cause: &'static str) {
         self.redefine_each(|_| true, cause);
     }
+}
+
+/// Adds what an event drops of a route that reads `table`, and returns whether that is anything.
+/// `rows` is `None` if they cannot be read.
+fn apply_rows(
+    route: usize,
+    table: &Table,
+    rows: Option<&RowsEventData<'_>>,
+    map: &TableMapEvent<'_>,
+    is_whole: bool,
+    batch: &mut Batch,
+) -> bool {
+    let (database, name) = (map.database_name(), map.table_name());
+    let mut parents = table.parents.iter().filter(|parent| parent.name.could_be(&database, &name));
+    let cause = match rows {
+        _ if parents.any(|parent| rows::cascades(rows, map, parent)) => {
+            "a foreign key may have cascaded into"
+        }
+        _ if !table.name.could_be(&database, &name) => return false,
+        None if is_whole => "the server compressed a change to",
+        None => "a changed row is too large to read in",
+        Some(rows) => {
+            let columns = match &table.drops {
+                Drops::Tied { columns, .. } => columns,
+                Drops::Joined { column, .. } => std::slice::from_ref(column),
+                Drops::Route(_) => &[],
+            };
+            let mut is_touched = false;
+            let traced = rows::tied_values(rows, map, columns, &table.unread, |values| {
+                is_touched = true;
+                match &table.drops {
+                    Drops::Tied { target, .. } => target.add(route, &values, &mut batch.changes),
+                    Drops::Joined { lookup, .. } => batch.search(route, lookup, values),
+                    Drops::Route(_) => {}
+                }
+            });
+            match (traced, &table.drops) {
+                (Err(rows::Untraceable), _) => "an event did not show the key of a change to",
+                (Ok(()), Drops::Route(_)) if is_touched => "no key can be traced from a change to",
+                (Ok(()), _) => return is_touched,
+            }
+        }
+    };
+    batch.changes.purge(route, format!("{cause} {}", table.name));
+    true
 }
 
 fn gtid_text(gtid: &GtidEvent) -> String {

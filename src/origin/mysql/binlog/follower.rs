@@ -16,8 +16,9 @@ use super::batch::{Batch, Bookmark, Commit, Place};
 use super::decoder::Decoder;
 use super::event::Kind;
 use super::link::{Events, Link};
+use super::lookup::Search;
+use super::plan::{Collations, Plan, Watched};
 use super::server::{Server, Waiting};
-use super::table::{Table, Watched};
 use crate::origin::mysql::database::Database;
 use crate::origin::mysql::session::ServerIdentity;
 use crate::origin::{Changes, Error, FeedEvent, Finding, Interruption, Position, Yield};
@@ -28,6 +29,9 @@ const EVENTS_IN_A_BATCH: usize = 1024;
 const MOST_WAITING: usize = 64 << 10;
 /// After a pause this long, the keys become purges, because only later events may show that they are visible.
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+/// A commit that is not known to be visible after this long may be so all the same: without GTIDs, a
+/// replica's next transaction hides the answer. So what waits is dropped ahead, and again in the end.
+const DROP_AHEAD_AFTER: Duration = Duration::from_millis(100);
 /// How often the server's settings are looked at again.
 const REVIEW_EVERY: Duration = Duration::from_secs(5);
 const ANOTHER_SERVER: &str = "the backend's address has reached another server";
@@ -41,8 +45,9 @@ struct ServerBookmark {
 
 pub struct Follower<'a> {
     routes: &'a [Watched],
+    collations: &'a Collations,
     emit: &'a Yield<'a>,
-    log: &'a (dyn Fn(Finding) + Sync),
+    log: &'a (dyn Fn(&Finding) + Sync),
     server: Server,
     identity: ServerIdentity,
     /// Why no route's changes may be seen, if so.
@@ -54,6 +59,8 @@ pub struct Follower<'a> {
     pending: VecDeque<(Batch, Bookmark)>,
     /// Present once the first of them has been found not to be.
     waiting: Option<Waiting>,
+    /// How many of them have been dropped ahead.
+    dropped_ahead: usize,
     yielded: Option<Bookmark>,
     /// Where the binlog ended when the link opened, until the feed has got that far.
     backlog_end: Option<Place>,
@@ -63,10 +70,11 @@ impl<'a> Follower<'a> {
     pub async fn connect(
         database: &Arc<Database>,
         routes: &'a [Watched],
+        collations: &'a Collations,
         event_limit: usize,
         from: Option<Position>,
         emit: &'a Yield<'a>,
-        log: &'a (dyn Fn(Finding) + Sync),
+        log: &'a (dyn Fn(&Finding) + Sync),
     ) -> Result<Follower<'a>, Interruption> {
         // Asking the pool first keeps the link from adding failed handshakes to the pool's.
         let link = Link::connect(&Server::examine(database).await?).await?;
@@ -87,16 +95,13 @@ impl<'a> Follower<'a> {
             }
         };
         let mut events = link.request(&server, &bookmark.place, event_limit).await?;
-        // The schema is learned after the place was taken, so any later change to it will be read.
-        let mut tables = Vec::new();
-        for watched in routes {
-            tables.push(Table::learn(&server, watched).await?);
-        }
-        let mut decoder = Decoder::new(tables, bookmark, event_limit);
+        let plans = routes.iter().map(|_| Plan { is_outdated: true, ..Plan::default() }).collect();
+        let mut decoder = Decoder::new(plans, bookmark, event_limit);
         // The file's description comes first, and shows whether the place still means anything.
         decoder.read(&events.next().await?)?;
-        Ok(Follower {
+        let mut follower = Follower {
             routes,
+            collations,
             emit,
             log,
             blindness: server.blindness(None),
@@ -107,9 +112,13 @@ impl<'a> Follower<'a> {
             pending: [(first, decoder.bookmark.clone())].into(),
             decoder,
             waiting: None,
+            dropped_ahead: 0,
             yielded: None,
             backlog_end: Some(end),
-        })
+        };
+        // The schema is learned after the place was taken, so any later change to it will be read.
+        follower.learn_outdated().await?;
+        Ok(follower)
     }
 
     pub async fn run(mut self) -> Result<Infallible, Interruption> {
@@ -142,11 +151,11 @@ impl<'a> Follower<'a> {
     /// Returns the kind of the last one.
     async fn read_batch(&mut self) -> Result<Option<Kind>, Interruption> {
         let wake = self.waiting.as_ref().map_or(self.review_at, Waiting::next_look);
-        let waiting = self.pending.iter().map(|(batch, _)| batch.changes.keys.len() + batch.commits.len());
+        let waiting = self.pending.iter().map(|(batch, _)| batch.size() + batch.commits.len());
         if waiting.sum::<usize>() >= MOST_WAITING {
             if self.waiting.as_ref().is_some_and(|waiting| waiting.so_far() >= LONGEST_PAUSE) {
                 let cause = "very many rows changed behind a commit that is slow to become visible";
-                self.pending.iter_mut().for_each(|(batch, _)| batch.changes.coarsen(cause));
+                self.pending.iter_mut().for_each(|(batch, _)| batch.coarsen(cause));
             }
             sleep_until(wake).await;
             return Ok(None);
@@ -163,7 +172,7 @@ impl<'a> Follower<'a> {
         }
         let (batch, bookmark) = (std::mem::take(&mut self.decoder.batch), self.decoder.bookmark.clone());
         match self.pending.back_mut() {
-            Some((_, end)) if batch.changes.is_empty() => *end = bookmark,
+            Some((_, end)) if batch.is_empty() => *end = bookmark,
             _ => self.pending.push_back((batch, bookmark)),
         }
         // A long backlog never waits for the network, and loads share this thread.
@@ -178,12 +187,19 @@ impl<'a> Follower<'a> {
         while let Some((batch, bookmark)) = self.pending.pop_front() {
             if !self.server.are_visible(&batch.commits, self.decoder.anonymous_transactions).await? {
                 self.pending.push_front((batch, bookmark));
-                return self.waiting.get_or_insert_with(|| self.server.start_waiting()).look_again();
+                let waiting = self.waiting.get_or_insert_with(|| self.server.start_waiting());
+                waiting.look_again()?;
+                if waiting.so_far() >= DROP_AHEAD_AFTER {
+                    for (batch, _) in self.pending.range(self.dropped_ahead..) {
+                        yield_changes(batch.changes.clone(), &batch.searches, &self.server, self.emit)
+                            .await?;
+                    }
+                    self.dropped_ahead = self.pending.len();
+                }
+                return Ok(());
             }
-            self.waiting = None;
-            if !batch.changes.is_empty() {
-                (self.emit)(FeedEvent::Changes(batch.changes));
-            }
+            (self.waiting, self.dropped_ahead) = (None, self.dropped_ahead.saturating_sub(1));
+            yield_changes(batch.changes, &batch.searches, &self.server, self.emit).await?;
             if self.yielded.replace(bookmark.clone()).as_ref() != Some(&bookmark) {
                 let position =
                     serde_json::to_string(&ServerBookmark { server: self.identity.clone(), bookmark });
@@ -195,12 +211,15 @@ impl<'a> Follower<'a> {
         Ok(())
     }
 
-    /// Learns the tables whose every change of definition is visible now. Returns whether there were any.
+    /// Learns the plans whose every change of definition is visible now. Returns whether there were any.
     async fn learn_outdated(&mut self) -> Result<bool, Error> {
         let mut learned = false;
-        for (route, table) in self.decoder.tables.iter_mut().enumerate() {
-            if table.is_outdated && !self.pending.iter().any(|(batch, _)| batch.redefined.contains(&route)) {
-                *table = Table::learn(&self.server, &self.routes[route]).await?;
+        for (route, plan) in self.decoder.plans.iter_mut().enumerate() {
+            if plan.is_outdated && !self.pending.iter().any(|(batch, _)| batch.redefined.contains(&route)) {
+                *plan = Plan::learn(&self.server, self.collations, &self.routes[route]).await?;
+                let description = plan.findings.iter().map(|finding| finding.message().into());
+                let description = plan.blindness.clone().into_iter().chain(description).collect();
+                (self.emit)(FeedEvent::Planned { route, groupings: plan.groupings.clone(), description });
                 learned = true;
             }
         }
@@ -212,18 +231,34 @@ impl<'a> Follower<'a> {
         let server = Server::examine(&self.server.database).await?;
         self.blindness = server.blindness(Some(&self.server));
         self.server = server;
-        self.decoder.tables.iter_mut().for_each(|table| table.is_outdated |= table.blindness.is_some());
+        self.decoder.plans.iter_mut().for_each(|plan| plan.is_outdated |= plan.blindness.is_some());
         self.learn_outdated().await?;
         self.review_at = Instant::now() + REVIEW_EVERY;
         Ok(())
     }
 
     fn report(&self) {
-        let tables = &self.decoder.tables;
-        let warnings = tables.iter().filter_map(|table| table.warning.clone().map(Finding::Warning));
-        self.server.findings().into_iter().chain(warnings).for_each(self.log);
-        let reason = |table: &Table| self.blindness.clone().or_else(|| table.blindness.clone());
-        let blind = tables.iter().enumerate().filter_map(|(route, table)| Some((route, reason(table)?)));
+        let plans = &self.decoder.plans;
+        self.server.findings().iter().chain(plans.iter().flat_map(|plan| &plan.findings)).for_each(self.log);
+        let reason = |plan: &Plan| self.blindness.clone().or_else(|| plan.blindness.clone());
+        let blind = plans.iter().enumerate().filter_map(|(route, plan)| Some((route, reason(plan)?)));
         (self.emit)(FeedEvent::Live { blind: blind.collect() });
     }
+}
+
+async fn yield_changes(
+    mut changes: Changes,
+    searches: &[Search],
+    server: &Server,
+    emit: &Yield<'_>,
+) -> Result<(), Error> {
+    for search in searches {
+        search.run(&server.database, &mut changes).await?;
+    }
+    // Several rows often name one key, which is then loaded again only once.
+    changes.remove_repeats();
+    if !changes.is_empty() {
+        emit(FeedEvent::Changes(changes));
+    }
+    Ok(())
 }

@@ -2,23 +2,29 @@
 //!
 //! ```text
 //! link ── events ──> decoder ── batches ──> follower: yields each once it is visible
-//! (packets, login)   (event, rows,          (server: settings, positions and visibility)
-//!                     statement, table)
+//! (packets, login)   (event, rows,  ▲       (server, lookup)
+//!                     statement)    │
+//!          a route's SQL ──> catalog ──> plan: what a change to each table drops (table, target, cascades)
 //! ```
 //!
 //! What cannot be traced to keys purges the routes that it could have touched, and no others.
 
 mod batch;
+mod cascades;
+mod catalog;
 mod decoder;
 mod event;
 mod follower;
 mod link;
 mod login;
+mod lookup;
 mod packets;
+mod plan;
 mod rows;
 mod server;
 mod statement;
 mod table;
+mod target;
 
 use std::collections::HashSet;
 use std::convert::Infallible;
@@ -29,9 +35,9 @@ use parking_lot::Mutex;
 
 use self::follower::Follower;
 use self::link::Link;
+pub use self::plan::Watched;
+use self::plan::{Collations, Plan};
 use self::server::Server;
-use self::table::Table;
-pub use self::table::Watched;
 use super::database::Database;
 use crate::origin::{Feed, Finding, Interruption, Position, Yield};
 
@@ -42,6 +48,7 @@ const SMALLEST_EVENT_LIMIT: usize = 4 << 20;
 pub struct Binlog {
     database: Arc<Database>,
     routes: Vec<Watched>,
+    collations: Collations,
     /// Of a larger event, only the start is read.
     event_limit: usize,
     /// Each finding is logged once, however often the server is looked at.
@@ -51,33 +58,31 @@ pub struct Binlog {
 impl Binlog {
     pub fn new(database: Arc<Database>, routes: Vec<Watched>, memory: usize) -> Binlog {
         let event_limit = (memory / EVENTS_IN_MEMORY).max(SMALLEST_EVENT_LIMIT);
-        Binlog { database, routes, event_limit, logged: Mutex::default() }
+        Binlog { database, routes, collations: Collations::default(), event_limit, logged: Mutex::default() }
     }
 
     async fn try_out(&self, watched: &Watched) -> Result<Vec<Finding>, Interruption> {
         let server = Server::examine(&self.database).await?;
         let place = server.last_commit().await?;
         Link::connect(&server).await?.request(&server, &place, self.event_limit).await?;
-        let table = Table::learn(&server, watched).await?;
-        let blindness = server.blindness(None).or(table.blindness).map(Finding::Error);
-        Ok(server
-            .findings()
-            .into_iter()
-            .chain(table.warning.map(Finding::Warning))
-            .chain(blindness)
-            .collect())
+        let plan = Plan::learn(&server, &self.collations, watched).await?;
+        let blindness = server.blindness(None).or(plan.blindness).map(Finding::Error);
+        Ok(server.findings().into_iter().chain(plan.findings).chain(blindness).collect())
     }
 }
 
 #[async_trait]
 impl Feed for Binlog {
     async fn follow(&self, from: Option<Position>, emit: &Yield<'_>) -> Result<Infallible, Interruption> {
-        let log = |finding: Finding| {
+        let log = |finding: &Finding| {
             if self.logged.lock().insert(finding.clone()) {
                 finding.log(&format!("MySQL at {}", self.database.address()));
             }
         };
-        Follower::connect(&self.database, &self.routes, self.event_limit, from, emit, &log).await?.run().await
+        Follower::connect(&self.database, &self.routes, &self.collations, self.event_limit, from, emit, &log)
+            .await?
+            .run()
+            .await
     }
 
     async fn check(&self, route: usize) -> Vec<Finding> {

@@ -1,13 +1,12 @@
-//! From a row event to the cache keys that it touches.
+//! Reading a row event: whether it matters to a route, and the values of the columns that name its keys.
 
 use mysql_common::Value;
 use mysql_common::binlog::events::{RowsEventData, TableMapEvent};
 use mysql_common::binlog::row::BinlogRow;
 use mysql_common::binlog::value::BinlogValue;
 
-use super::table::{KeyColumn, KeyType, Parent};
-use crate::origin::mysql::key::write_key;
-use crate::template::Template;
+use super::cascades::Parent;
+use super::table::{KeyColumn, KeyType};
 
 /// The event does not say which keys it touches.
 pub struct Untraceable;
@@ -49,45 +48,52 @@ fn cell<'a>(row: &'a Option<BinlogRow>, place: Option<usize>) -> Option<&'a Binl
     row.as_ref()?.as_ref(place?)
 }
 
-/// Gives the key of each row, before and after the change.
-pub fn keys(
+/// Whether an update has written another value to any of these columns.
+fn has_changed(places: &[Places], before: &Option<BinlogRow>, after: &Option<BinlogRow>) -> bool {
+    let mut written = places.iter().filter(|places| places.after.is_some());
+    written.any(|places| cell(after, places.after) != cell(before, places.before))
+}
+
+/// Gives the values of `columns` in each row, before and after the change. It passes over a row with a
+/// NULL there, which equals nothing, and over an update of only `unread` columns.
+pub fn tied_values(
     event: &RowsEventData<'_>,
     map: &TableMapEvent<'_>,
-    template: &Template,
     columns: &[KeyColumn],
-    mut touched: impl FnMut(Vec<u8>),
+    unread: &[usize],
+    mut found: impl FnMut(Vec<Vec<u8>>),
 ) -> Result<(), Untraceable> {
+    let read = (0..map.columns_count() as usize).filter(|position| !unread.contains(position));
+    let read: Vec<Places> = read.map(|position| Places::of(event, position)).collect();
     let places: Vec<Places> = columns.iter().map(|column| Places::of(event, column.position)).collect();
     for row in event.rows(map) {
         let (before, after) = row.map_err(|_| Untraceable)?;
+        if before.is_some() && after.is_some() && !unread.is_empty() && !has_changed(&read, &before, &after) {
+            continue;
+        }
         let old = |n: usize| cell(&before, places[n].before);
         // A column that an update leaves out has not changed.
         let new = |n: usize| cell(&after, places[n].after).or(old(n));
-        let old = if before.is_some() { key(template, columns, old)? } else { None };
-        let new = if after.is_some() { key(template, columns, new)? } else { None };
+        let old = if before.is_some() { texts(columns, old)? } else { None };
+        let new = if after.is_some() { texts(columns, new)? } else { None };
         let new = new.filter(|new| old.as_ref() != Some(new));
-        old.into_iter().chain(new).for_each(&mut touched);
+        old.into_iter().chain(new).for_each(&mut found);
     }
     Ok(())
 }
 
-/// The key with these values, unless no key of the route could be spelt so.
-fn key<'a>(
-    template: &Template,
+fn texts<'a>(
     columns: &[KeyColumn],
     value_of: impl Fn(usize) -> Option<&'a BinlogValue<'a>>,
-) -> Result<Option<Vec<u8>>, Untraceable> {
-    let (mut key, mut traced) = (Vec::new(), Ok(()));
-    let written = write_key(template, &mut key, |n, key| {
-        traced = match value_of(n) {
-            Some(BinlogValue::Value(Value::NULL)) => return None,
-            Some(value) => write_column(columns[n].key_type, value, key),
-            None => Err(Untraceable),
-        };
-        traced.is_ok().then_some(())
-    });
-    let is_named = written.is_some();
-    traced.map(|()| is_named.then_some(key))
+) -> Result<Option<Vec<Vec<u8>>>, Untraceable> {
+    let mut texts = vec![Vec::new(); columns.len()];
+    for (n, (column, text)) in columns.iter().zip(&mut texts).enumerate() {
+        match value_of(n).ok_or(Untraceable)? {
+            BinlogValue::Value(Value::NULL) => return Ok(None),
+            value => write_column(column.key_type, value, text)?,
+        }
+    }
+    Ok(Some(texts))
 }
 
 /// Whether this change to a parent may have cascaded. `event` is `None` if its rows cannot be read.
@@ -99,11 +105,9 @@ pub fn cascades(event: Option<&RowsEventData<'_>>, map: &TableMapEvent<'_>, pare
         (Some(_), Some(_), Some(referenced)) if parent.on_update => {
             let places: Vec<Places> =
                 referenced.iter().map(|&position| Places::of(event, position)).collect();
-            let changes = |(before, after): (Option<BinlogRow>, Option<BinlogRow>)| {
-                let mut written = places.iter().filter(|places| places.after.is_some());
-                written.any(|places| cell(&after, places.after) != cell(&before, places.before))
-            };
-            event.rows(map).any(|row| row.map_or(true, changes))
+            event
+                .rows(map)
+                .any(|row| row.map_or(true, |(before, after)| has_changed(&places, &before, &after)))
         }
         (Some(_), Some(_), _) => parent.on_update,
     }

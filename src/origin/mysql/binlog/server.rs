@@ -107,8 +107,8 @@ impl Server {
         ))
     }
 
-    pub fn grant_select(&self, table: &TableName) -> String {
-        format!("GRANT SELECT ON {table} TO {}", self.account)
+    pub fn grant(&self, privilege: &str, table: &TableName) -> String {
+        format!("GRANT {privilege} ON {table} TO {}", self.account)
     }
 
     /// Why rows may change here without an event, if so. `earlier` shows replication that has come and gone.
@@ -229,7 +229,8 @@ impl Waiting {
         if self.so_far() > self.limit {
             let limit = humantime::format_duration(self.limit);
             return Err(Error::outage(format!(
-                "a commit in the binlog is still not visible after {limit}; is it waiting for a semi-synchronous replica?"
+                "a commit in the binlog is still not visible after {limit}; it may be waiting for a semi-synchronous \
+                 replica, or, without gtid_mode=ON, be hidden by a long replicated transaction"
             )));
         }
         self.next_look = Instant::now() + (self.so_far() / 4).clamp(FIRST_POLL, SLOWEST_POLL);

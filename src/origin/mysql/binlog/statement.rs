@@ -97,17 +97,21 @@ impl Statement<'_> {
 
 /// Whether `sql`, run in `database`, names the table, or drops the table's database.
 pub fn names(sql: &str, database: &str, table: &TableName) -> bool {
-    let finds = |tokens: Tokens| {
+    let finds = |mut tokens: Tokens| {
         let (mut earlier, mut last) = (Token::String, Token::String);
         let mut drops = false;
-        tokens.without_places().any(|token| {
+        // `TRUNCATE .users` names the default database's table, where `app .users` does not.
+        let (mut is_dot_detached, mut last_end) = (false, 0);
+        tokens.any(|(token, place)| {
             let qualifier = earlier.name().filter(|_| last == Token::Symbol('.'));
             let found = token.name().is_some_and(|name| {
                 table.could_be(qualifier.unwrap_or(database), name)
+                    || is_dot_detached && table.could_be(database, name)
                     || drops && same_name(name, &table.database)
             });
             drops |= last.is_any(&["DROP", "REPLACE"]) && token.is_any(&["DATABASE", "SCHEMA"]);
-            earlier = std::mem::replace(&mut last, token);
+            is_dot_detached = token == Token::Symbol('.') && last_end < place.start;
+            (earlier, last_end) = (std::mem::replace(&mut last, token), place.end);
             found
         })
     };
@@ -127,6 +131,7 @@ mod tests {
     fn a_table_is_found_however_it_is_written() {
         for sql in [
             "/* tool */ TRUNCATE Users",
+            "TRUNCATE .users",
             "RENAME TABLE a TO b, `c` TO `users`",
             "/*!40000 ALTER TABLE \"users\" DISABLE KEYS */",
             "UPDATE log JOIN app . users SET n = 1",

@@ -13,9 +13,14 @@ use super::database::Database;
 use super::learned::Learned;
 use super::schema;
 use super::sql::{TableName, describe, quote, same_name};
-use crate::origin::{Answer, Backend, Cursor, Deliver, Error, Finding, Found, Request, Room, Scan};
+use crate::origin::{
+    Answer, Backend, Cursor, Deliver, Error, Finding, Found, Request, Room, RouteSetup, Scan,
+};
 use crate::template::Template;
 use plan::{BATCH, Plan};
+
+/// The rows that a check looks at, to tell a key that lacks its index from one that names a list.
+const SAMPLE_ROWS: usize = 10_000;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Select {
@@ -31,13 +36,14 @@ pub(super) struct Table {
     key: Template,
     columns: Vec<String>,
     object: bool,
+    is_int: bool,
     plan: Learned<Plan>,
 }
 
 impl Table {
     pub fn new(
         database: Arc<Database>,
-        key: &Template,
+        route: &RouteSetup,
         name: TableName,
         select: Select,
     ) -> Result<Table, String> {
@@ -45,7 +51,7 @@ impl Table {
             Select::One(column) => (vec![column], false),
             Select::Object(columns) => (columns, true),
         };
-        if key.fields().is_empty() {
+        if route.key.fields().is_empty() {
             return Err(
                 "the key needs a capture named after the table's key column, as in \"user:{id:int}\"".into(),
             );
@@ -54,7 +60,23 @@ impl Table {
         } else if let Some(column) = columns.iter().duplicates().next() {
             return Err(format!("select names {column} twice; remove one"));
         }
-        Ok(Table { database, name, key: key.clone(), columns, object, plan: Learned::new() })
+        Ok(Table {
+            database,
+            name,
+            key: route.key.clone(),
+            columns,
+            object,
+            is_int: route.is_int,
+            plan: Learned::new(),
+        })
+    }
+
+    /// The statement that a load amounts to, with a `parameter` for each capture.
+    pub fn sql(&self, parameter: impl Fn(&str) -> String) -> String {
+        let columns = self.columns.iter().map(|column| quote(column)).join(", ");
+        let condition =
+            self.key_names().map(|name| format!("{} = {}", quote(name), parameter(name))).join(" AND ");
+        format!("SELECT {columns} FROM {} WHERE {condition}", self.name)
     }
 
     async fn plan(&self) -> Result<Arc<Plan>, Error> {
@@ -71,17 +93,32 @@ impl Table {
 
     async fn try_out(&self) -> Result<Vec<Finding>, Error> {
         let plan = self.database.in_time(async { Ok(Plan::learn(self).await?) }).await?;
+        let mut findings: Vec<_> =
+            self.is_int.then(|| plan.shape.as_integer(false)).flatten().into_iter().collect();
         // A view has no indexes of its own to judge.
-        if plan.unique || schema::engine(&self.database, &self.name).await?.as_deref() == Some(schema::VIEW) {
-            return Ok(Vec::new());
+        if !plan.unique && schema::kind(&self.database, &self.name).await? != Some(schema::TableKind::View) {
+            findings.push(Finding::Warning(self.advice_on_key(plan.indexed).await?));
         }
+        Ok(findings)
+    }
+
+    /// What to do about key columns that have no unique index.
+    async fn advice_on_key(&self, is_indexed: bool) -> Result<String, Error> {
         let (table, columns) = (&self.name, self.key_names().map(quote).join(", "));
-        let problem = if plan.indexed {
-            format!("({columns}) is not unique in {table}, so a key with several rows fails to load")
+        let repeats = format!(
+            "SELECT 1 FROM (SELECT {columns} FROM {table} LIMIT {SAMPLE_ROWS}) AS sample \
+             WHERE ({columns}) = ({columns}) GROUP BY {columns} HAVING COUNT(*) > 1 LIMIT 1"
+        );
+        let list = "to get a list, use `query` with rows = \"all\"";
+        Ok(if !self.database.ask(&repeats, &[]).await?.is_empty() {
+            format!("({columns}) repeats in {table}, and a key with several rows fails to load; {list}")
         } else {
-            format!("({columns}) has no index in {table}, so every miss reads the whole table")
-        };
-        Ok(vec![Finding::Warning(format!("{problem}; run ALTER TABLE {table} ADD UNIQUE ({columns})"))])
+            let problem = match is_indexed {
+                true => format!("is not unique in {table}, so a key with several rows fails to load"),
+                false => format!("has no index in {table}, so every miss reads the whole table"),
+            };
+            format!("({columns}) {problem}; run ALTER TABLE {table} ADD UNIQUE ({columns}), or {list}")
+        })
     }
 }
 
@@ -117,12 +154,13 @@ impl Backend for Table {
     }
 
     fn describe(&self, request: &Request) -> String {
-        let columns = self.columns.iter().map(|column| quote(column)).join(", ");
-        let condition = self.key_names().map(|name| format!("{} = ?", quote(name))).join(" AND ");
-        describe(&format!("SELECT {columns} FROM {} WHERE {condition}", self.name), request.captures.iter())
+        describe(&self.sql(|_| "?".into()), request.captures.iter())
     }
 
     async fn probe(&self) -> Result<(), Error> {
+        if self.database.pool.is_crowded() {
+            return Ok(());
+        }
         self.plan().await?.try_lookup(&self.database).await.map_err(|error| self.plan.doubt(error))
     }
 

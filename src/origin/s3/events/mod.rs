@@ -43,7 +43,7 @@ impl Events {
     }
 
     fn purge_all(&self, changes: &mut Changes, cause: &'static str) {
-        changes.purges.extend((0..self.routes.len()).map(|route| (route, cause)));
+        (0..self.routes.len()).for_each(|route| changes.purge(route, cause));
     }
 
     fn changes_in(&self, message: &[u8]) -> Result<Changes, Unreadable> {

@@ -91,7 +91,10 @@ impl Subject {
     /// S3 and MinIO encode names as in a web form, and Ceph does not. Dropping one entry too many is
     /// harmless, so both spellings count.
     fn changes(&self, time: Option<&str>) -> Vec<Change> {
-        let Some(Object { key }) = &self.object else { return Vec::new() };
+        let Some(Object { key }) = self.object.as_ref().filter(|object| !object.key.is_empty()) else {
+            // The bucket itself has come or gone, and its objects get no events of their own.
+            return vec![Change { bucket: self.bucket.name.clone(), object: None, at: None }];
+        };
         let decoded = percent_decode_str(&key.replace('+', " ")).decode_utf8().ok().map(String::from);
         let at = time.and_then(|time| humantime::parse_rfc3339(time).ok());
         let change = |object| Change { bucket: self.bucket.name.clone(), object: Some(object), at };
@@ -213,12 +216,17 @@ mod tests {
     }
 
     #[test]
+    fn an_event_of_the_bucket_changes_all_its_objects() {
+        let message = json!({ "Records": [record("s3:BucketRemoved:*", "")] }).to_string();
+        assert!(matches!(&changes(message.as_bytes()).unwrap()[..], [Change { object: None, .. }]));
+    }
+
+    #[test]
     fn a_message_may_name_nothing() {
         for message in [
             json!({ "Service": "Amazon S3", "Event": "s3:TestEvent", "Bucket": "movies" }),
             json!({ "Type": "SubscriptionConfirmation", "Message": "You have chosen to subscribe" }),
             json!({ "Records": null }),
-            json!({ "Records": [{ "eventName": "s3:BucketCreated:*", "s3": { "bucket": { "name": "b" } } }] }),
         ] {
             assert!(objects(&message).is_empty(), "{message}");
         }

@@ -3,8 +3,9 @@
 use itertools::Itertools;
 
 use super::*;
-use crate::origin::mysql::binlog::table::Watched;
-use crate::origin::mysql::schema::Column;
+use crate::origin::mysql::binlog::table::{KeyColumn, KeyType};
+use crate::origin::mysql::binlog::target::Target;
+use crate::origin::mysql::cell;
 use crate::origin::mysql::sql::TableName;
 
 const MYSQL: &[u8] = include_bytes!("../../../../../tests/binlogs/mysql.bin");
@@ -34,18 +35,12 @@ fn events(mut file: &[u8]) -> Vec<Vec<u8>> {
     std::iter::from_fn(next).collect()
 }
 
-fn users() -> Table {
-    let id = Column {
-        name: "id".into(),
-        position: 1,
-        data_type: "mediumint".into(),
-        full_type: "mediumint".into(),
-        charset: String::new(),
-        octets: None,
-        is_generated: false,
-    };
-    let table = TableName { database: "app".into(), table: "users".into() };
-    Table::new(&Watched { route: "users".into(), key: "user:{id:int}".parse().unwrap(), table }, &[id])
+fn users() -> Plan {
+    let id = KeyColumn { position: 1, key_type: KeyType::Integer { bytes: 3, kind: cell::Kind::Signed } };
+    let drops = Drops::Tied { columns: vec![id], target: Target::Key("user:{id:int}".parse().unwrap()) };
+    let name = TableName { database: "app".into(), table: "users".into() };
+    let table = Table { name, drops, unread: Vec::new(), column_types: None, parents: Vec::new() };
+    Plan { tables: vec![table], ..Plan::default() }
 }
 
 fn decoder(file_stamp: Option<(u32, u32)>, event_limit: usize) -> Decoder {
@@ -60,12 +55,12 @@ fn transcript(events: &[Vec<u8>], limit: usize) -> Result<Vec<String>, Interrupt
         let before = decoder.bookmark.place.offset;
         let kind = decoder.read(&event[..event.len().min(limit)])?;
         if kind != Kind::Marker && decoder.bookmark.place.offset != before {
-            let Batch { changes, commits, redefined } = std::mem::take(&mut decoder.batch);
+            let Batch { changes, commits, redefined, .. } = std::mem::take(&mut decoder.batch);
             assert_eq!(commits.len(), usize::from(!changes.is_empty()), "a change waits for its commit");
             assert!(decoder.maps.is_empty(), "no table map outlives its transaction");
             let mut keys = changes.keys.iter().map(|(_, key)| key.escape_ascii());
             lines.push(if changes.purges.is_empty() { keys.join(" ") } else { "purge".into() });
-            redefined.into_iter().for_each(|route| decoder.tables[route] = users());
+            redefined.into_iter().for_each(|route| decoder.plans[route] = users());
         }
     }
     Ok(lines)
