@@ -60,7 +60,7 @@ spec:
             failureThreshold: 30
           livenessProbe:
             httpGet: { path: /healthz, port: 9150 }
-          readinessProbe: # the pod gets no traffic until the first preload has ended
+          readinessProbe: # the pod gets no traffic until the first preload has ended, or has failed for 10 s
             httpGet: { path: /readyz, port: 9150 }
             periodSeconds: 2
           resources:
