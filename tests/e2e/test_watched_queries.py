@@ -75,6 +75,45 @@ def test_an_update_of_columns_that_are_not_read_drops_nothing(blog, watch, sourc
     assert watcher.get("u:2") == b"new"
 
 
+# A column's type, and two values that are nearly the same.
+NEIGHBOURS = [
+    ("MEDIUMINT", "-1", "-65537"),
+    ("BIGINT UNSIGNED", "18446744073709551615", "18446744073709551614"),
+    ("DECIMAL(40, 20)", "1.00000000000000000001", "1.00000000000000000002"),
+    ("DECIMAL(5, 2)", "-0.01", "0.01"),
+    ("FLOAT", "1.0000001", "1.0000002"),
+    ("DOUBLE", "1e-300", "2e-300"),
+    ("BIT(9)", "256", "0"),
+    ("YEAR", "0", "2000"),
+    ("DATE", "'2024-02-28'", "'2024-02-29'"),
+    ("TIME", "'-01:00:00'", "'01:00:00'"),
+    ("TIME(1)", "'-00:00:00.1'", "'-00:00:00.2'"),
+    ("TIME(4)", "'-00:00:01.0001'", "'-00:00:01.0002'"),
+    ("TIME(6)", "'838:00:00.000001'", "'838:00:00.000002'"),
+    ("DATETIME(6)", "'2024-01-01 00:00:00.000001'", "'2024-01-01 00:00:00.000002'"),
+    ("TIMESTAMP(3) NULL", "'2024-01-01 00:00:00.001'", "'2024-01-01 00:00:00.002'"),
+    ("VARCHAR(9)", "'a'", "'A'"),
+    ("TEXT", "''", "NULL"),
+    ("ENUM('a', 'b')", "'a'", "'b'"),
+    ("SET('a', 'b')", "'a'", "'a,b'"),
+    ("JSON", """'{"a": [1, {"b": 2}]}'""", """'{"a": [1, {"b": 3}]}'"""),
+    ("JSON", "'1'", "'true'"),
+    ("POINT", "POINT(1, 2)", "POINT(1, 3)"),
+]
+
+
+def test_the_least_change_to_a_column_that_is_read_counts(each_database, watch):
+    columns = ", ".join(f"c{n} {kind}" for n, (kind, _, _) in enumerate(NEIGHBOURS))
+    each_database.execute(f"CREATE TABLE t (id INT PRIMARY KEY, unread INT, {columns})")
+    each_database.execute(f"INSERT INTO t VALUES (1, 0, {', '.join(old for _, old, _ in NEIGHBOURS)})")
+    select = [f"c{n}" for n in range(len(NEIGHBOURS))]
+    watcher = watch(each_database, route("r", "t:{id:int}", table="t", select=select, watch=True))
+    assert reloaded_by(watcher, ["t:1"], "UPDATE t SET unread = 1") == set()
+    for n, (kind, _, new) in enumerate(NEIGHBOURS):
+        assert reloaded_by(watcher, ["t:1"], f"UPDATE t SET c{n} = {new}") == {"t:1"}, kind
+    assert watcher.larder.route_stat("r", "feed_purges") == 1
+
+
 @pytest.mark.parametrize(
     "query",
     [
