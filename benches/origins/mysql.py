@@ -49,13 +49,23 @@ def create_users(database: Database, count: int) -> Database:
     return database
 
 
-def start_larder(database: Database, settings: str = "") -> Larder:
+def start_mysql() -> MySQL:
+    """With room for the tables in memory, so that no read waits for the disk."""
+    return MySQL("--innodb-buffer-pool-size=1G", "--innodb-redo-log-capacity=1G")
+
+
+def start_with_route(database: Database, route: str, *flags: object) -> Larder:
     """Without TLS, as pymysql connects."""
-    config = f"""
+    backend = f"""
         [backend.db]
         type = "mysql"
         url = "{database.url()}?ssl-mode=disabled"
+    """
+    return Larder("-m", MEMORY_MIB, *flags, config=backend + route)
 
+
+def start_larder(database: Database, settings: str = "") -> Larder:
+    route = f"""
         [route.users]
         key = "user:{{id:int}}"
         backend = "db"
@@ -64,7 +74,11 @@ def start_larder(database: Database, settings: str = "") -> Larder:
         ttl = "1h"
         {settings}
     """
-    return Larder("-m", MEMORY_MIB, config=config)
+    return start_with_route(database, route)
+
+
+def wait_for_feed(route: str, *nodes: Larder) -> None:
+    eventually(lambda: all(node.route_stats(route)["feed_state"] == "live" for node in nodes))
 
 
 def through_larder(larder: Larder) -> Reader:
@@ -88,8 +102,28 @@ def cache_aside(memcached: Memcached, database: Database) -> Reader:
     return read
 
 
-def report(work: str, larder: str, by_hand: str) -> None:
-    print(f"| {work} | {larder} | {by_hand} |", flush=True)
+def report(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def start_table(*headings: str) -> None:
+    print()
+    report(*headings)
+    report(*["---"] * len(headings))
+
+
+def p50_and_p99(delays_ms: Sequence[float]) -> str:
+    return f"{statistics.median(delays_ms):.1f} ms, {statistics.quantiles(delays_ms, n=100)[98]:.1f} ms"
+
+
+def chosen_parts(description: str | None, names: list[str]) -> list[str]:
+    """The parts that the command line names, or else all."""
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("parts", nargs="*", metavar="PART")
+    parts = parser.parse_args().parts or names
+    if unknown := set(parts) - set(names):
+        parser.error(f"no such part: {', '.join(unknown)}")
+    return parts
 
 
 def preload(database: Database, count: int, runs: int) -> None:
@@ -166,10 +200,10 @@ def freshness(database: Database, server: str) -> None:
                         assert time.perf_counter() - committed < 10, "the old value stayed"
                         time.sleep(0.0001)
                 delays.append(1000 * (time.perf_counter() - committed))
-        return f"{statistics.median(delays):.1f} ms, {statistics.quantiles(delays, n=100)[98]:.1f} ms"
+        return p50_and_p99(delays)
 
     with start_larder(database, "watch = true") as one, start_larder(database, "watch = true") as other:
-        eventually(lambda: all(node.route_stats("users")["feed_state"] == "live" for node in (one, other)))
+        wait_for_feed("users", one, other)
         with_larder = measure([through_larder(one), through_larder(other)], lambda _: None)
     with Memcached() as first, Memcached() as second:
         clients = [first.client(no_delay=True), second.client(no_delay=True)]
@@ -185,7 +219,7 @@ def freshness(database: Database, server: str) -> None:
 def large_update(database: Database) -> None:
     count = MANY_ROWS // 2
     with start_larder(database, "watch = true") as larder:
-        eventually(lambda: larder.route_stats("users")["feed_state"] == "live")
+        wait_for_feed("users", larder)
         started = time.perf_counter()
         database.execute("UPDATE users SET password = REVERSE(CONCAT('x', password)) WHERE id < %s", [count])
         committed = time.perf_counter()
@@ -196,17 +230,9 @@ def large_update(database: Database) -> None:
 
 
 def main() -> None:
-    names = ["preload", "multi-get", "single-gets", "freshness", "millions"]
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("parts", nargs="*", metavar="PART")
-    parts = parser.parse_args().parts or names
-    if unknown := set(parts) - set(names):
-        parser.error(f"no such part: {', '.join(unknown)}")
-
-    report("Work", "Larder", "memcached and application code")
-    report("---", "---", "---")
-    # With the table in memory, so that neither side waits for the disk.
-    with MySQL("--innodb-buffer-pool-size=1G", "--innodb-redo-log-capacity=1G") as server:
+    parts = chosen_parts(__doc__, ["preload", "multi-get", "single-gets", "freshness", "millions"])
+    start_table("Work", "Larder", "memcached and application code")
+    with start_mysql() as server:
         database = create_users(server.create_database(), ROWS)
         if "preload" in parts:
             preload(database, ROWS, RUNS)
