@@ -39,6 +39,13 @@ def create_app() -> Flask:
         ]
         return render_template("home.html", rows=rows, gateway=gateway, milliseconds=milliseconds)
 
+    @app.get("/friends")
+    def friends() -> ResponseReturnValue:
+        if "member" not in session:
+            return redirect("/", 303)
+        viewings = json.loads(cache.get(f"friends:{session['member']}"))
+        return render_template("friends.html", viewings=viewings, gateway=gateway)
+
     @app.post("/login")
     def login() -> ResponseReturnValue:
         member = request.form.get("member", 0, type=int)

@@ -49,7 +49,7 @@ def main() -> None:
             f"Sign in as   member 1 to {seed.MEMBERS[-1]}, password {seed.PASSWORD}",
             f"Status page  {cache.http_url}",
             f"Cache        {cache.hostport}",
-            f"Database     root@{sql.hostport}",
+            f"Database     mysql -h {harness.HOST} -P {sql.port} -u root",
             "Ctrl-C stops it all.",
             sep="\n",
             flush=True,

@@ -16,6 +16,14 @@ from movies import artwork
 MEMBERS = range(1, 13)
 PASSWORD = "popcorn"
 BUCKET = "movies"
+FRIENDS_EACH = 3
+VIEWINGS_EACH = 4
+TABLES = [
+    "users (id BIGINT PRIMARY KEY, password VARCHAR(255) NOT NULL)",
+    # The index on `friend` lets Larder find the members whose page a new viewing belongs on.
+    "follows (viewer BIGINT, friend BIGINT, PRIMARY KEY (viewer, friend), KEY (friend))",
+    "viewings (id INT AUTO_INCREMENT PRIMARY KEY, viewer BIGINT, film VARCHAR(100) NOT NULL, KEY (viewer))",
+]
 
 
 def seed_members(admin_url: str, cache_url: str) -> None:
@@ -29,15 +37,19 @@ def seed_members(admin_url: str, cache_url: str) -> None:
     )
     with connection, connection.cursor() as sql:
         sql.execute("CREATE DATABASE IF NOT EXISTS movies")
-        sql.execute(
-            "CREATE TABLE IF NOT EXISTS movies.users (id BIGINT PRIMARY KEY, password VARCHAR(255) NOT NULL)"
-        )
+        for table in TABLES:
+            sql.execute(f"CREATE TABLE IF NOT EXISTS movies.{table}")
         rows = [(member, generate_password_hash(PASSWORD)) for member in MEMBERS]
         sql.executemany("REPLACE INTO movies.users VALUES (%s, %s)", rows)
+        follows = [(m, (m + n) % len(MEMBERS) + 1) for m in MEMBERS for n in range(FRIENDS_EACH)]
+        sql.executemany("REPLACE INTO movies.follows VALUES (%s, %s)", follows)
+        films = random.Random(0).sample(artwork.films(), VIEWINGS_EACH * len(MEMBERS))
+        viewings = [(n + 1, MEMBERS[n % len(MEMBERS)], film) for n, film in enumerate(films)]
+        sql.executemany("REPLACE INTO movies.viewings VALUES (%s, %s, %s)", viewings)
 
-        # Larder reads one table, and follows the binlog to learn of changes to it.
+        # Larder reads the tables, and follows the binlog to learn of changes to them.
         sql.execute("CREATE USER IF NOT EXISTS %s IDENTIFIED BY %s", (cache.username, cache.password))
-        sql.execute("GRANT SELECT ON movies.users TO %s", (cache.username,))
+        sql.execute("GRANT SELECT ON movies.* TO %s", (cache.username,))
         sql.execute("GRANT REPLICATION SLAVE, REPLICATION CLIENT ON *.* TO %s", (cache.username,))
 
 

@@ -109,6 +109,31 @@ def test_a_changed_password_takes_effect(site, sql_server):
     expect_posters(site.page, "up to date")
 
 
+def test_the_friends_page_follows_both_tables_of_its_join(site, sql_server):
+    page, cache, client = site.page, site.cache, site.cache.client()
+    eventually(lambda: cache.route_stats("friends")["feed_state"] == "live")
+    sign_in(page, 7)
+    page.get_by_role("link", name="Friends").click()
+    newest = page.get_by_role("figure").first
+    expect(page.get_by_role("figure")).to_have_count(10)
+    expect(newest.get_by_role("img")).not_to_have_attribute("alt", "The Golden Voyage")
+    strangers = client.get("friends:1")
+
+    sql_server.execute(page.locator("pre").inner_text())
+    expect(newest.get_by_role("img")).to_have_attribute("alt", "The Golden Voyage")
+    page.wait_for_function("[...document.images].every(image => image.naturalWidth >= 600)")
+    assert client.get("friends:1") == strangers
+    assert cache.route_stat("friends", "loads") == 3, "member 7's list twice, and member 1's once"
+
+    sql_server.execute("DELETE FROM movies.follows WHERE viewer = 7")
+    expect(page.get_by_text("Nothing yet.")).to_be_visible()
+
+
+def test_the_friends_page_is_for_members(site):
+    site.page.goto("/friends")
+    expect(site.page.get_by_role("button", name="Sign in")).to_be_visible()
+
+
 def test_the_sample_data_is_like_the_real_thing(origins, sql_server, media):
     hashes = sql_server.execute("SELECT password FROM movies.users")
     assert len(set(hashes)) == len(seed.MEMBERS), "one password, so only the salts tell them apart"
