@@ -49,6 +49,8 @@ pub struct Scope {
     pub bindings: Vec<Binding>,
     /// The names that its select list gives to expressions.
     pub aliases: Vec<String>,
+    /// Something in it, such as a window or a subquery, may use a column by its alias.
+    pub uses_alias: bool,
     /// While an ON is read: the bindings that it joins.
     pub joining: Option<Range<usize>>,
     pub is_aggregated: bool,

@@ -174,6 +174,38 @@ fn a_filter_that_does_not_simply_restrict_ties_nothing() {
 }
 
 #[test]
+fn no_operator_hides_an_or_that_follows_it() {
+    let terms = [
+        "views DIV 2",
+        "views MOD 2",
+        "BINARY title",
+        "title = BINARY 'a'",
+        "title REGEXP 'a'",
+        "title NOT RLIKE 'a'",
+        "title LIKE 'a' ESCAPE '!'",
+        "title COLLATE utf8mb4_bin",
+        "title = _utf8mb4 'a'",
+        "title -> '$.a'",
+        "title ->> '$.a'",
+        "1 MEMBER OF (title)",
+        "NOW() - INTERVAL views DAY",
+        "views BETWEEN 1 AND 2",
+        "views <=> 1",
+        "views && id",
+        "views IS NOT NULL",
+        "NOT views",
+        "!views",
+        "~views",
+        "-views",
+    ];
+    let is_tied = |term: &&str| {
+        let sql = format!("SELECT 1 FROM posts WHERE author = :u AND {term} OR id = 1");
+        summary(&try_analysis("k:{u:int}", &sql, false).unwrap()) != "posts:*"
+    };
+    assert_eq!(terms.into_iter().filter(is_tied).collect_vec(), [""; 0]);
+}
+
+#[test]
 fn a_name_means_what_it_means_to_the_server() {
     assert_reaches(&[
         ("WITH users AS (SELECT author AS id FROM posts) SELECT 1 FROM users WHERE id = :u", "posts:author"),
@@ -228,6 +260,8 @@ fn only_the_columns_that_are_used_are_read() {
             "email id name team",
         ),
         ("SELECT NOT EXISTS (SELECT * FROM teams WHERE id = team), (SELECT email) FROM users", "email team"),
+        ("SELECT r FROM (SELECT team AS t, RANK() OVER (ORDER BY t) r FROM users) d", "team"),
+        ("SELECT n FROM (SELECT team AS t, (SELECT 1 FROM teams WHERE id = t) n FROM users) d", "team"),
         ("SELECT * FROM teams", "id name"),
     ] {
         let analysis = try_analysis("k:{u:int}", sql, false).unwrap();

@@ -200,7 +200,7 @@ impl Walker<'_> {
         }
         let merges_rows = is_aggregated || select.distinct.is_some();
         self.graph.merges_rows |= merges_rows;
-        if merges_rows || select.having.is_some() || order_by.is_some() {
+        if merges_rows || scope.uses_alias || select.having.is_some() || order_by.is_some() {
             // These can use a column by its alias or its position, whether or not anyone else does.
             self.read_all(&output);
         }

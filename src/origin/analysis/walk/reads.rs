@@ -2,7 +2,7 @@
 
 use std::ops::ControlFlow;
 
-use sqlparser::ast::{Expr, Function, Ident, Query, Value, Visit, Visitor};
+use sqlparser::ast::{BinaryOperator, Expr, Function, Ident, Query, Value, Visit, Visitor};
 
 use super::{Result, Unproved, Walker, parts, unproved};
 use crate::origin::analysis::scope;
@@ -49,6 +49,10 @@ impl Reads<'_, '_> {
             }
             // Its scores depend on every row of the table.
             Expr::MatchAgainst { .. } => return unproved("MATCH"),
+            // The parser gives BINARY all that follows it, which hides an OR from the terms before it.
+            Expr::Cast { expr, .. } if matches!(**expr, Expr::BinaryOp { op: BinaryOperator::Or, .. }) => {
+                return unproved("an OR after BINARY; write CAST(... AS BINARY)");
+            }
             Expr::CompoundFieldAccess { .. } => return unproved("its syntax"),
             _ => {}
         }
@@ -57,6 +61,9 @@ impl Reads<'_, '_> {
 
     fn column(&mut self, name: &[Ident]) -> Result<()> {
         let scopes = &mut self.walker.names.scopes;
+        if let [plain] = name {
+            scopes.iter_mut().for_each(|scope| scope.uses_alias |= scope.has_alias(&plain.value));
+        }
         match (scope::resolve(scopes, name)?, name) {
             (Some(column), _) => {
                 // An aggregate of an enclosing query's column can belong to that query.
