@@ -146,6 +146,11 @@ class Query:
     def keyed_outside(self, alias):
         return f"{self.link(alias)} AND {self.keyed(self.first)}"
 
+    def keyed_exists(self):
+        condition = self.rng.choice([self.keyed_link, self.keyed_outside])
+        # The OFFSET keeps MariaDB from rewriting it as IN, which can make a second run lose a column.
+        return f"EXISTS {self.subquery('1', lambda alias: f'{condition(alias)} LIMIT 1 OFFSET 0')}"
+
     # Sources. Each gives what may stand in a FROM.
 
     @part(SOURCES)
@@ -178,7 +183,7 @@ class Query:
     @part(SOURCES)
     def aggregate_in_subquery(self):
         (source, x), by = self.aliased(), self.rng.choice("ab")
-        columns = f"{x}.{by} AS id, {x}.{by} AS a, MAX({x}.n) AS b, COUNT(*) AS n, MIN({x}.tag) AS tag"
+        columns = f"MIN({x}.id) AS id, {x}.{by} AS a, MAX({x}.n) AS b, COUNT(*) AS n, MIN({x}.tag) AS tag"
         return f"(SELECT {columns} FROM {source} GROUP BY {x}.{by})"
 
     @part(SOURCES)
@@ -298,13 +303,11 @@ class Query:
 
     @part(FILTERS)
     def key_under_exists(self):
-        condition = self.rng.choice([self.keyed_link, self.keyed_outside])
-        self.conditions.append(f"EXISTS {self.subquery('1', condition)}")
+        self.conditions.append(self.keyed_exists())
 
     @part(FILTERS)
     def key_under_not_exists(self):
-        condition = self.rng.choice([self.keyed_link, self.keyed_outside])
-        self.conditions.append(f"NOT EXISTS {self.subquery('1', condition)}")
+        self.conditions.append(f"NOT {self.keyed_exists()}")
 
     @part(FILTERS)
     def key_under_a_count(self):

@@ -15,7 +15,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from generated_queries import DEFINITION, IDS, TABLES, generate_routes, row, transaction
-from mysql_routes import create_user, route
+from harness import eventually
+from mysql_routes import Watcher, create_user, route
 
 SEEDS = [int(seed) for seed in os.environ.get("WATCH_SEEDS", "20240301").split()]
 ROUTES_OF_EACH_KIND = 3
@@ -29,6 +30,10 @@ def rows_in(value):
     """A `query` route's array, or a `table` route's one object or miss, as a multiset of rows."""
     parsed = json.loads(value or "[]")
     return Counter(tuple(row.values()) for row in (parsed if isinstance(parsed, list) else [parsed]))
+
+
+def feed_states(larder):
+    return {state for name, state in larder.stats("routes").items() if name.endswith(":feed_state")}
 
 
 class Oracle:
@@ -112,7 +117,7 @@ class Trial:
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_every_entry_equals_the_database_at_rest(each_database, watch, start_proxy, cleanup, seed):
+def test_every_entry_equals_the_database_at_rest(each_database, start_larder, start_proxy, cleanup, seed):
     database, rng = each_database, random.Random(seed)
     cursor = cleanup(database.connect()).cursor()
     routes, views = generate_routes(rng, ROUTES_OF_EACH_KIND)
@@ -130,9 +135,14 @@ def test_every_entry_equals_the_database_at_rest(each_database, watch, start_pro
     config = "".join(
         route(each.name, each.template, watch=True, writes=None, **each.settings) for each in routes
     )
-    watcher = watch(database, config, backend=backend)
-    states = {name: state for name, state in watcher.larder.stats("routes").items() if ":feed_state" in name}
-    assert {name: state for name, state in states.items() if state != "live"} == {}
+
+    def start_and_wait(**options):
+        """Learning the plans of so many routes takes longer on a busy machine than a `Watcher` waits."""
+        larder = start_larder(**options)
+        eventually(lambda: feed_states(larder) == {"live"}, 120, interval=0.2, what="every feed to be live")
+        return larder
+
+    watcher = Watcher(start_and_wait, database, config, backend=backend)
 
     trial = Trial(watcher, proxy, Oracle(cursor, routes), rng)
     trial.check(routes)
