@@ -5,6 +5,7 @@
 mod extended;
 mod flags;
 mod listeners;
+mod log;
 mod node;
 mod plan;
 mod process;
@@ -24,6 +25,7 @@ use crate::net::Listener;
 use crate::security::Security;
 pub use flags::Flags;
 use listeners::Listeners;
+use log::Log;
 use node::{Node, describe_routes};
 pub use plan::Plan;
 use process::RunFile;
@@ -41,7 +43,7 @@ pub fn run(flags: &Flags) -> Result<()> {
     if flags.license {
         return Ok(io::stdout().write_all(include_bytes!("../../../LICENSE"))?);
     }
-    process::start_logging(flags.verbose);
+    let mut log = Log::install(flags.verbose);
     crate::fatal::abort_on_panic();
     let plan = Plan::new(flags, &variable)?;
     let security = plan.security.load()?;
@@ -60,8 +62,10 @@ pub fn run(flags: &Flags) -> Result<()> {
     process::leave_root(flags.user.as_deref())?;
     listeners.bind_unix(&plan, flags)?;
     if flags.daemon {
+        log.flush();
         process::detach(flags.verbose > 0)?;
     }
+    log.start_thread()?;
     let _run_files = [
         flags.pidfile.as_ref().and_then(|file| RunFile::write(file, std::process::id())),
         plan.address_file.as_ref().and_then(|file| RunFile::write(file, addresses(&listeners.cache, "\n"))),

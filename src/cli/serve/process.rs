@@ -1,29 +1,14 @@
-//! The process around the server: its log, limits, user and files. All of it comes before any thread.
+//! The process around the server: its limits, user and files. All of it comes before any thread.
 
 use std::ffi::CString;
 use std::fmt::Display;
 use std::fs;
-use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::unistd::{self, User};
-use tracing::{Level, warn};
-use tracing_subscriber::filter::Targets;
-use tracing_subscriber::prelude::*;
-
-/// Only Larder's own events are logged: its dependencies' may hold credentials or values.
-pub fn start_logging(verbosity: u8) {
-    let level = [Level::INFO, Level::DEBUG].get(usize::from(verbosity)).copied().unwrap_or(Level::TRACE);
-    let format = tracing_subscriber::fmt::layer()
-        .with_writer(io::stderr)
-        .with_ansi(io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none())
-        .with_target(false)
-        // Reporting a closed stderr on stderr would panic.
-        .log_internal_errors(false);
-    tracing_subscriber::registry().with(format).with(Targets::new().with_target("larder", level)).init();
-}
+use tracing::warn;
 
 /// Makes room for `wanted` descriptors, as far as this user may.
 pub fn raise_descriptor_limit(wanted: u64, connections: usize) -> Result<()> {
