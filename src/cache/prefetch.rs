@@ -1,5 +1,6 @@
 //! Prefetch rules: from a key that was read to the keys that will be read next.
 
+use std::borrow::Cow;
 use std::sync::Weak;
 
 use serde_json::Value as Json;
@@ -17,8 +18,11 @@ pub const MAX_TRIGGERS: usize = 1024;
 const MAX_DEPTH: u8 = 4;
 /// Keys that one read may ask for.
 const MAX_FAN_OUT: usize = 256;
-/// A parsed document takes many times its size, outside the budget.
+/// The largest value that a JSONPath rule reads.
 const MAX_JSON: usize = 512 << 10;
+/// A parsed document is outside the budget, and one of small objects takes a hundred times its size.
+/// So only as much of its start is parsed as fits in this: about 6,000 objects, or 60,000 numbers.
+const MAX_PARSED: usize = 6 << 20;
 /// Keys that are looked up before their loads are queued, where the bound on the queue applies.
 const KEYS_AT_ONCE: usize = 1024;
 
@@ -85,8 +89,35 @@ fn parse(value: &Value) -> Result<Json, String> {
         return Err(format!("the value is over the {} KiB that a JSONPath rule reads", MAX_JSON >> 10));
     }
     let bytes = value.as_ref().to_vec();
-    serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes))
+    serde_json::from_slice(&affordable_start(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes)))
         .map_err(|error| format!("the value is not JSON, at line {} column {}", error.line(), error.column()))
+}
+
+/// The document, cut at the comma where its parsed form would pass [`MAX_PARSED`], and closed again.
+fn affordable_start(json: &[u8]) -> Cow<'_, [u8]> {
+    // What serde_json allocates for an object's first node, an array's first buffer, and one more element.
+    const OBJECT: usize = 720;
+    const ARRAY: usize = 144;
+    const ELEMENT: usize = 96;
+    let (mut closers, mut size, mut in_string) = (Vec::new(), 0, false);
+    let mut bytes = json.iter().enumerate();
+    while let Some((at, byte)) = bytes.next() {
+        match byte {
+            b'"' => in_string = !in_string,
+            b'\\' => _ = bytes.next(),
+            _ if in_string => {}
+            b'{' | b'[' => {
+                let (closer, cost) = if *byte == b'{' { (b'}', OBJECT) } else { (b']', ARRAY) };
+                closers.push(closer);
+                size += cost;
+            }
+            b'}' | b']' => _ = closers.pop(),
+            b',' if size < MAX_PARSED => size += ELEMENT,
+            b',' => return json[..at].iter().chain(closers.iter().rev()).copied().collect(),
+            _ => {}
+        }
+    }
+    json.into()
 }
 
 impl Cache {
@@ -114,6 +145,22 @@ impl Cache {
             && let Some(route) = self.route_by_id(refused.into_inner().route)
         {
             route.tally().counts.prefetch_dropped += 1;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_document_of_tiny_parts_is_parsed_only_as_far_as_memory_allows() {
+        for part in [r#"{"a":"\",]"}"#, r#"{"a":{"b":[1]}}"#, "[[]]", "1", r#""x""#] {
+            let text = format!(r#"{{"all":[{}]}}"#, vec![part; (MAX_JSON - 20) / (part.len() + 1)].join(","));
+            let (value, mut document) = (Value { pages: None, tail: text.into() }, Json::Null);
+            let counted = allocation_counter::measure(|| document = parse(&value).unwrap());
+            assert!(counted.bytes_max < MAX_PARSED as u64 + (2 << 20), "{part}: {counted:?}");
+            assert_eq!(document["all"][MAX_FAN_OUT].to_string(), part);
         }
     }
 }
