@@ -50,6 +50,10 @@ pub enum Command<'a> {
     TooLarge {
         evict: bool,
     },
+    /// A write whose value was thrown away for want of memory. The same goes for it.
+    OutOfMemory {
+        evict: bool,
+    },
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -104,6 +108,12 @@ pub struct Write<'a> {
 }
 
 impl<'a> Write<'a> {
+    /// Whether this is a plain `set`, which removes the old value even if it fails.
+    #[inline]
+    pub fn always_replaces(&self) -> bool {
+        self.mode == Mode::Set && self.compare.is_none()
+    }
+
     #[inline]
     pub fn new(mode: Mode, value: ValueRef<'a>, flags: u32, ttl: Ttl) -> Write<'a> {
         Write {

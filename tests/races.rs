@@ -556,7 +556,7 @@ fn a_load_that_has_landed_is_not_kept_by_its_place_in_the_background_queue() {
     let mut reader = node.client("mg k:2|delete k:2|");
     node.held("k:2").finds("v".repeat(1 << 20).leak());
     reader.gets("HD|DELETED|");
-    node.until(|_| node.cache.memory().orphans.held() == 0);
+    node.until(|_| node.cache.memory().clients.held() == 0);
 }
 
 #[test]
@@ -567,8 +567,8 @@ fn replies_behind_a_slow_load_keep_a_bounded_amount_alive() {
     stream.set_write_timeout(Some(Duration::from_secs(1))).unwrap();
     let round = format!("set big 0 0 1000000\r\n{}\r\nget big\r\n", "v".repeat(1_000_000));
     let _ = (0..100).try_for_each(|_| stream.write_all(round.as_bytes()));
-    let orphans = &node.cache.memory().orphans;
-    assert!(orphans.held() <= orphans.share() + orphans.overdraft(), "{}", orphans.held());
+    let budget = &node.cache.memory().budget;
+    assert!(budget.in_flight() <= budget.room(), "{}", budget.in_flight());
 }
 
 #[test]

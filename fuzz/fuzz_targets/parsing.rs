@@ -108,6 +108,7 @@ fn describe(dialect: Dialect, request: &Request<'_>) -> String {
                     expired_before: Time::NEVER,
                 },
                 Command::TooLarge { .. } => Outcome::TooLarge,
+                Command::OutOfMemory { .. } => Outcome::OutOfMemory,
             };
             for outcome in [success, Outcome::NotFound, Outcome::Exists, Outcome::OutOfMemory] {
                 add_reply(style, &|out| reply::outcome(out, style, key, outcome, Time(0)));

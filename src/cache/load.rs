@@ -72,10 +72,9 @@ impl Batch {
             options.backend.load_batch(&requests, &route.room, &mut deliver).await
         };
         let ended = tokio::time::timeout_at(deadline.into(), load).await.ok();
-        let memory = self.cache.memory();
         // Time spent in our own queue, or waiting for our own memory, says nothing of the origin.
-        let had_a_fair_chance = deadline - started >= options.origin.timeout / 2
-            && memory.loads.waiting() + memory.orphans.waiting() == 0;
+        let had_a_fair_chance =
+            deadline - started >= options.origin.timeout / 2 && !route.room.is_waited_for();
         let blameless = ended.is_none() && !had_a_fair_chance;
         let error = match ended {
             Some(Ok(())) => Error::key("the backend gave no answer for this key"),

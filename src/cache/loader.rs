@@ -23,6 +23,10 @@ use crate::store::{Flight, Purpose};
 /// Loads that may wait for one backend. More fail at once, or are dropped if nobody waits.
 const MAX_WANTED: usize = 32 << 10;
 const MAX_BACKGROUND: usize = 16 << 10;
+/// Nor may they hold more memory than is left for everything else in flight, at about this much each...
+const QUEUED_LOAD_BYTES: usize = 1 << 10;
+/// ...although this many may always wait.
+const LEAST_QUEUE: usize = 256;
 /// Once a route has this many batches under way, a part-filled one waits for company...
 const EAGER_BATCHES: usize = 2;
 /// ...until one of those ends, or for this long.
@@ -93,14 +97,20 @@ impl Drop for Slot {
     }
 }
 
+/// How many loads of each class may wait for one backend now.
+fn queue_limits(cache: &Cache) -> [usize; 2] {
+    let affordable = LEAST_QUEUE.max(cache.memory().budget.room_left() / QUEUED_LOAD_BYTES);
+    [MAX_WANTED, MAX_BACKGROUND].map(|limit| limit.min(affordable))
+}
+
 impl Loader {
     pub fn new(options: &OriginOptions, cache: Weak<Cache>) -> Arc<Loader> {
         Arc::new(Loader { options: options.clone(), cache, state: Mutex::default(), hangs: Hangs::default() })
     }
 
     /// Whether more background loads would soon be dropped.
-    pub fn is_backed_up(&self) -> bool {
-        self.state.lock().queued[BACKGROUND] >= MAX_BACKGROUND / 2
+    pub fn is_backed_up(&self, cache: &Cache) -> bool {
+        self.state.lock().queued[BACKGROUND] >= queue_limits(cache)[BACKGROUND] / 2
     }
 
     /// Queues flights of one route. [`Loader::dispatch`] starts them.
@@ -118,9 +128,10 @@ impl Loader {
             let breaker = &route.tally().origin.breaker;
             breaker.refuses(now) || (breaker.is_open() && !has_slot)
         };
+        let limits = queue_limits(cache);
         for flight in flights {
             let class = if flight.is_wanted() { WANTED } else { BACKGROUND };
-            if !is_down && state.queued[class] < [MAX_WANTED, MAX_BACKGROUND][class] {
+            if !is_down && state.queued[class] < limits[class] {
                 prefetches +=
                     u64::from(class == BACKGROUND && matches!(flight.purpose, Purpose::Prefetch { .. }));
                 state.queued[class] += 1;
@@ -133,7 +144,7 @@ impl Loader {
             route.tally().counts.prefetch_issued += prefetches;
         }
         if !refused.is_empty() {
-            let full = format!("{MAX_WANTED} loads already wait for backend {}", self.options.name);
+            let full = format!("{} loads already wait for backend {}", limits[WANTED], self.options.name);
             cache.refuse(route, &refused, &if is_down { self.down() } else { Error::outage(full) });
         }
     }
@@ -165,8 +176,8 @@ impl Loader {
             let now = Instant::now();
             let mut state = self.state.lock();
             // A background load that finds memory short would stand in line ahead of real misses.
-            let loads = &cache.memory().loads;
-            let memory_is_short = state.running[BACKGROUND] > 0 && loads.held() > loads.share() / 2;
+            let budget = &cache.memory().budget;
+            let memory_is_short = state.running[BACKGROUND] > 0 && budget.room_left() < budget.room() / 2;
             let classes = match (state.running[BACKGROUND], state.last_class) {
                 _ if memory_is_short => &[WANTED][..],
                 // However many reads wait, background work gets one slot, or every other turn at the only one.

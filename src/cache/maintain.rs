@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use super::Cache;
 use crate::clock::Time;
 
-const IDLE_PAUSE: Duration = Duration::from_millis(100);
+const IDLE_PAUSE: Duration = Duration::from_millis(200);
 /// Between steps, so that a long sweep takes turns with the workers for locks and cores.
 const BUSY_PAUSE: Duration = Duration::from_micros(20);
 /// Each period, half of the free memory beyond this goes back to the system.
@@ -20,6 +20,7 @@ pub fn spawn(cache: Weak<Cache>) {
     let maintain = move || {
         while let Some(cache) = cache.upgrade() {
             let busy = cache.store.maintain(Time::now());
+            cache.memory().tidy();
             if released.elapsed() >= RELEASE_EVERY {
                 released = Instant::now();
                 cache.memory().release_idle(KEEP_RESIDENT.max(cache.memory().idle() / 2));

@@ -200,7 +200,7 @@ impl Cache {
         if !route.keeps_warm() {
             return;
         }
-        if route.loader.is_backed_up() {
+        if route.loader.is_backed_up(self) {
             route.state.rewarm.notify_one();
         } else {
             let mut errands = Errands::default();

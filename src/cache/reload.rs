@@ -118,7 +118,8 @@ impl Cache {
             let mut known = routes.iter().chain(old.by_name.values());
             let sibling = known.find(|route| route.options.origin == options.origin);
             let cache = self.myself.clone();
-            let evict = move || _ = cache.upgrade().inspect(|cache| cache.store.make_room(0, Time::now()));
+            let evict =
+                move || _ = cache.upgrade().inspect(|cache| cache.store.make_room_in_flight(Time::now()));
             routes.push(Arc::new(Route {
                 id,
                 loader: sibling.map_or_else(
@@ -126,7 +127,10 @@ impl Cache {
                     |route| route.loader.clone(),
                 ),
                 has_siblings: routes_per_backend[&options.origin.name] > 1,
-                room: Room::new(self.memory().clone(), options.max_size, evict),
+                room: sibling.map_or_else(
+                    || Room::new(self.memory().clone(), options.max_size, evict),
+                    |route| route.room.with_max_size(options.max_size),
+                ),
                 state: before.map_or_else(RouteState::new, |route| route.state.clone()),
                 options,
             }));

@@ -1,6 +1,7 @@
 //! The settings that a flag, a `LARDER_*` variable and the top of the file can each give.
 
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::anyhow;
 use itertools::Itertools;
@@ -16,6 +17,7 @@ const DEFAULT_MEMORY: usize = 64 << 20;
 const LEAST_MEMORY: usize = 2 << 20;
 const MOST_MEMORY: usize = 1 << 40;
 const MOST_THREADS: usize = 256;
+const LONGEST_BUSY_POLL: Duration = Duration::from_millis(1);
 const POLICIES: [(&str, Policy); 4] =
     [("lru", Policy::Lru), ("lfu", Policy::Lfu), ("fifo", Policy::Fifo), ("ttl", Policy::Ttl)];
 
@@ -26,14 +28,15 @@ pub struct Settings {
     pub eviction: Option<Policy>,
     pub listen: Option<Vec<Listen>>,
     pub threads: Option<usize>,
+    pub busy_poll: Option<Duration>,
     pub http: Option<Address>,
     pub gateway: Option<Address>,
     pub gateway_cors: Option<Vec<String>>,
 }
 
 impl Settings {
-    pub(super) const KEYS: [&str; 7] =
-        ["memory", "eviction", "listen", "threads", "http", "gateway", "gateway_cors"];
+    pub(super) const KEYS: [&str; 8] =
+        ["memory", "eviction", "listen", "threads", "busy_poll", "http", "gateway", "gateway_cors"];
 
     /// Each setting of `self`, or else of `weaker`.
     pub fn or(self, weaker: Settings) -> Settings {
@@ -42,6 +45,7 @@ impl Settings {
             eviction: self.eviction.or(weaker.eviction),
             listen: self.listen.or(weaker.listen),
             threads: self.threads.or(weaker.threads),
+            busy_poll: self.busy_poll.or(weaker.busy_poll),
             http: self.http.or(weaker.http),
             gateway: self.gateway.or(weaker.gateway),
             gateway_cors: self.gateway_cors.or(weaker.gateway_cors),
@@ -87,6 +91,7 @@ impl Settings {
             "eviction" => self.eviction = Some(policy(text)?),
             "listen" => self.listen.get_or_insert_default().extend(Listen::list(text)?),
             "threads" => self.threads = Some(threads(text)?),
+            "busy_poll" => self.busy_poll = Some(busy_poll(text)?),
             "http" => self.http = Some(Address::with_port(text)?),
             "gateway" => self.gateway = Some(Address::with_port(text)?),
             _ => {
@@ -112,6 +117,11 @@ pub fn threads(text: &str) -> Result<usize> {
     values::number(1..=MOST_THREADS)(text)
 }
 
+pub fn busy_poll(text: &str) -> Result<Duration> {
+    let window = humantime::parse_duration(text.trim()).ok().filter(|&window| window <= LONGEST_BUSY_POLL);
+    window.ok_or("write a time of at most 1ms, such as \"50us\", or 0 to turn polling off".into())
+}
+
 /// `*`, or an origin in the spelling that browsers send.
 pub fn web_origin(text: &str) -> Result<String> {
     let spelled = |url: url::Url| {
@@ -127,6 +137,13 @@ pub fn web_origin(text: &str) -> Result<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_polling_window_has_a_unit_unless_it_is_zero() {
+        assert_eq!(busy_poll("0").unwrap(), Duration::ZERO);
+        assert_eq!(busy_poll("80us").unwrap(), Duration::from_micros(80));
+        assert!(busy_poll("50").is_err() && busy_poll("50ms").is_err());
+    }
 
     #[test]
     fn origins_are_spelled_as_browsers_send_them() {

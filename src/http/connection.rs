@@ -1,10 +1,9 @@
-//! One HTTP connection under the cache port's rules: it tells the registry what it holds while its
-//! peer stalls, and gives up its buffers while it is idle.
+//! One HTTP connection under the cache port's rules: what it holds counts as in flight, it is closed if
+//! it stalls while that memory is wanted, and it gives up its buffers while it is idle.
 
 use std::convert::Infallible;
 use std::io::{self, IoSlice};
 use std::pin::Pin;
-use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
@@ -21,25 +20,25 @@ use tokio::time::sleep;
 use super::Site;
 use super::reply::Reply;
 use crate::clock::Time;
-use crate::net::{Client, Transport};
+use crate::memory::{Budget, Lease};
+use crate::net::{Accepted, Awaited, Client, Socket, Watchdog};
 
 /// For a request's line and headers.
 const LONGEST_HEAD: usize = 16 << 10;
 const HEAD_TIMEOUT: Duration = Duration::from_secs(10);
 /// About what hyper holds for a connection: a buffer each way, and its state.
-const BUFFERS: usize = 20 << 10;
+const BUFFERS: usize = 24 << 10;
 /// A connection that has been idle this long keeps only its socket.
 const PARK_AFTER: Duration = Duration::from_millis(500);
 
-#[derive(Clone, Copy)]
 enum Phase {
     Receiving,
-    /// Waiting for an origin is not stalling.
+    /// Waiting for an origin is neither stalling nor idling.
     Answering,
-    /// `pages` of a value are kept alive. After a request with a body, hyper may still be skipping
-    /// that body, so such a connection is not `parkable`.
+    /// After a request with a body, hyper may still be skipping that body, so such a connection is not
+    /// `parkable`.
     Sending {
-        pages: usize,
+        pages: Option<Lease>,
         parkable: bool,
     },
     Idle {
@@ -47,37 +46,35 @@ enum Phase {
     },
 }
 
-struct Progress {
-    client: Client,
-    phase: Mutex<Phase>,
-}
-
-impl Progress {
-    /// Resolves once the connection is worth parking.
-    async fn gone_idle(&self) {
-        loop {
-            sleep(PARK_AFTER).await;
-            match *self.phase.lock() {
-                Phase::Idle { since } if Time::now().since(since) >= PARK_AFTER => return,
-                // A long `wait` must not look like an idle client.
-                Phase::Answering => self.client.note_read(0, Time::now()),
-                _ => {}
-            }
-        }
+pub async fn serve(site: &impl Site, accepted: Accepted, client: Client, idle_timeout: Duration) {
+    let socket = match accepted.register() {
+        Ok(socket) => socket,
+        Err(error) => return client.note_error(&error),
+    };
+    let (phase, memory) = (Mutex::new(Phase::Receiving), site.cache().memory());
+    let stream = Watched {
+        socket,
+        client: &client,
+        phase: &phase,
+        budget: &memory.budget,
+        watchdog: Watchdog::new(Some(idle_timeout)),
+        unread: Bytes::new(),
+    };
+    if let Err(error) = converse(site, stream).await {
+        client.note_error(&error);
     }
 }
 
-pub async fn serve(site: &impl Site, transport: Box<dyn Transport>, client: Client) -> io::Result<()> {
-    let progress = Arc::new(Progress { client, phase: Mutex::new(Phase::Receiving) });
-    let mut stream = Watched { transport, progress: progress.clone(), unread: Bytes::new() };
-    let answer = |request| answer(site, &progress, request);
+async fn converse(site: &impl Site, mut stream: Watched<'_>) -> io::Result<()> {
+    let phase = stream.phase;
+    let answer = |request| answer(site, phase, request);
     loop {
         if stream.unread.is_empty() {
-            let Ok(first) = stream.transport.read_u8().await else { return Ok(()) };
+            let Ok(first) = stream.read_u8().await else { return Ok(()) };
             stream.unread = vec![first].into();
         }
         let _buffers = site.cache().memory().clients.charge(BUFFERS);
-        site.cache().store().make_room(0, Time::now());
+        site.cache().store().make_room_in_flight(Time::now());
         let mut http = Box::new(
             http1::Builder::new()
                 .timer(TokioTimer::new())
@@ -91,7 +88,7 @@ pub async fn serve(site: &impl Site, transport: Box<dyn Transport>, client: Clie
         tokio::select! {
             biased;
             ended = &mut http => return ended.map_err(io::Error::other),
-            () = progress.gone_idle() => {}
+            () = gone_idle(phase) => {}
         }
         let parts = http.into_parts();
         // A copy, because even an empty `read_buf` keeps hyper's buffer alive.
@@ -99,51 +96,68 @@ pub async fn serve(site: &impl Site, transport: Box<dyn Transport>, client: Clie
     }
 }
 
+/// Resolves once the connection is worth parking.
+async fn gone_idle(phase: &Mutex<Phase>) {
+    loop {
+        sleep(PARK_AFTER).await;
+        if matches!(*phase.lock(), Phase::Idle { since } if Time::now().since(since) >= PARK_AFTER) {
+            return;
+        }
+    }
+}
+
 async fn answer(
     site: &impl Site,
-    progress: &Progress,
+    phase: &Mutex<Phase>,
     request: Request<Incoming>,
 ) -> Result<Reply, Infallible> {
     let parkable = request.body().is_end_stream();
-    *progress.phase.lock() = Phase::Answering;
-    progress.client.hold(0, 0);
+    *phase.lock() = Phase::Answering;
     let reply = site.answer(request).await;
-    *progress.phase.lock() = Phase::Sending { pages: reply.body().pages_held(), parkable };
+    *phase.lock() = Phase::Sending { pages: reply.body().lease(), parkable };
     Ok(reply)
 }
 
-/// A stream that reports its traffic and its stalls.
-struct Watched {
-    transport: Box<dyn Transport>,
-    progress: Arc<Progress>,
+/// A socket that fails once its peer has been idle, or has stalled, for too long.
+struct Watched<'a> {
+    socket: Socket,
+    client: &'a Client,
+    phase: &'a Mutex<Phase>,
+    budget: &'a Budget,
+    watchdog: Watchdog,
     /// Read before hyper took the stream.
     unread: Bytes,
 }
 
-impl AsyncRead for Watched {
+impl Watched<'_> {
+    fn wait<T>(&mut self, waker: &mut Context, awaited: Awaited) -> Poll<io::Result<T>> {
+        let verdict = ready!(self.watchdog.poll(waker, awaited, self.socket.bytes_moved(), self.budget));
+        Poll::Ready(Err(self.client.close_for(verdict)))
+    }
+}
+
+impl AsyncRead for Watched<'_> {
     fn poll_read(mut self: Pin<&mut Self>, waker: &mut Context, into: &mut ReadBuf) -> Poll<io::Result<()>> {
-        let before = into.filled().len();
         let poll = match self.unread.len().min(into.remaining()) {
-            0 => Pin::new(&mut self.transport).poll_read(waker, into),
+            0 => Pin::new(&mut self.socket).poll_read(waker, into),
             len => {
                 into.put_slice(&self.unread.split_to(len));
                 Poll::Ready(Ok(()))
             }
         };
-        let (client, mut phase) = (&self.progress.client, self.progress.phase.lock());
-        if poll.is_ready() {
-            client.note_read(into.filled().len() - before, Time::now());
-        }
-        match (&poll, *phase) {
+        let mut phase = self.phase.lock();
+        match (&poll, &*phase) {
             (Poll::Ready(_), Phase::Idle { .. }) => *phase = Phase::Receiving,
-            (Poll::Pending, Phase::Receiving) => client.hold(BUFFERS, 0),
+            (Poll::Pending, Phase::Receiving | Phase::Idle { .. }) => {
+                return self.wait(waker, Awaited::Command);
+            }
             _ => {}
         }
         poll
     }
 }
 
-impl AsyncWrite for Watched {
+impl AsyncWrite for Watched<'_> {
     fn poll_write(self: Pin<&mut Self>, waker: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
         self.poll_write_vectored(waker, &[IoSlice::new(bytes)])
     }
@@ -153,13 +167,13 @@ impl AsyncWrite for Watched {
         waker: &mut Context,
         slices: &[IoSlice],
     ) -> Poll<io::Result<usize>> {
-        let poll = Pin::new(&mut self.transport).poll_write_vectored(waker, slices);
-        match (&poll, *self.progress.phase.lock()) {
-            (Poll::Ready(Ok(sent)), _) => self.progress.client.note_written(*sent, Time::now()),
-            (Poll::Pending, Phase::Sending { pages, .. }) => self.progress.client.hold(BUFFERS, pages),
-            _ => {}
+        let phase = self.phase.lock();
+        let lend =
+            |chunk: &[u8]| matches!(&*phase, Phase::Sending { pages: Some(pages), .. } if pages.lend(chunk));
+        match self.socket.poll_send(waker, slices, lend) {
+            Poll::Pending => self.wait(waker, Awaited::Peer),
+            sent => sent,
         }
-        poll
     }
 
     fn is_write_vectored(&self) -> bool {
@@ -167,17 +181,15 @@ impl AsyncWrite for Watched {
     }
 
     /// hyper flushes once it has written all that it has, and it has a reply all at once.
-    fn poll_flush(mut self: Pin<&mut Self>, waker: &mut Context) -> Poll<io::Result<()>> {
-        ready!(Pin::new(&mut self.transport).poll_flush(waker))?;
-        let mut phase = self.progress.phase.lock();
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context) -> Poll<io::Result<()>> {
+        let mut phase = self.phase.lock();
         if let Phase::Sending { parkable, .. } = *phase {
             *phase = if parkable { Phase::Idle { since: Time::now() } } else { Phase::Receiving };
-            self.progress.client.hold(0, 0);
         }
         Poll::Ready(Ok(()))
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, waker: &mut Context) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.transport).poll_shutdown(waker)
+        Pin::new(&mut self.socket).poll_shutdown(waker)
     }
 }

@@ -17,8 +17,6 @@ use std::time::Duration;
 
 use hyper::Request;
 use hyper::body::Incoming;
-use tokio::runtime::Handle;
-use tracing::debug;
 
 pub use self::admin::Admin;
 pub use self::cors::Cors;
@@ -42,17 +40,13 @@ trait Site: Send + Sync + 'static {
 
 /// Serves `site` on the current runtime, for as long as that runs.
 fn listen(site: Arc<impl Site>, listener: Listener, limit: usize, idle: Option<Duration>) -> io::Result<()> {
-    let clients = Clients::start(site.cache().memory().clone(), limit, idle.or(Some(IDLE_TIMEOUT)));
-    let (mut acceptor, runtime) = (listener.into_acceptor(clients)?, Handle::current());
+    let mut acceptor = listener.into_acceptor(Clients::new(limit))?;
     tokio::spawn(async move {
         loop {
             let (accepted, client) = acceptor.accept(TOO_MANY).await;
             let site = site.clone();
-            client.spawn(&runtime, |client| async move {
-                let served = async { connection::serve(&*site, accepted.into_transport()?, client).await };
-                if let Err(error) = served.await {
-                    debug!("HTTP connection ended: {error}");
-                }
+            tokio::spawn(async move {
+                connection::serve(&*site, accepted, client, idle.unwrap_or(IDLE_TIMEOUT)).await
             });
         }
     });

@@ -11,7 +11,7 @@ use hyper::body::{Body, Frame, SizeHint};
 use hyper::header::{CACHE_CONTROL, CONTENT_TYPE, HeaderName, HeaderValue, X_CONTENT_TYPE_OPTIONS};
 use hyper::{Response, StatusCode};
 
-use crate::memory::Value;
+use crate::memory::{Lease, Value};
 
 pub type Reply = Response<Unsent>;
 
@@ -32,9 +32,9 @@ impl Unsent {
         unsent
     }
 
-    /// The memory that this keeps alive, however little of it is still to be sent.
-    pub fn pages_held(&self) -> usize {
-        self.value.pages.as_ref().map_or(0, |pages| pages.weight())
+    /// Counts the value's pages as in flight, and allows sending them without a copy.
+    pub fn lease(&self) -> Option<Lease> {
+        self.value.pages.as_ref().map(Lease::new)
     }
 
     fn pages(&self, run: usize) -> Option<&[u8]> {

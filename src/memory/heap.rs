@@ -7,21 +7,22 @@
 //! `malloc_trim` takes no pointer, is thread-safe, and touches only memory that has been freed.
 #![allow(unsafe_code)]
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-
 /// A smaller fall is not worth walking the heap for.
-const FALL: usize = 2 << 20;
+const FALL: usize = 1 << 20;
 
+/// Watches one user of the heap. glibc gives threads arenas of their own, so each worker has one too.
 #[derive(Default)]
 pub struct Heap {
     /// The most in use since the last trim.
-    peak: AtomicUsize,
+    peak: usize,
 }
 
 impl Heap {
-    pub fn trim_after_fall(&self, recent_peak: usize, in_use: usize) {
-        if self.peak.fetch_max(recent_peak, Relaxed).max(recent_peak) >= in_use + FALL {
-            self.peak.store(in_use, Relaxed);
+    #[inline]
+    pub fn note_use(&mut self, bytes: usize) {
+        self.peak = self.peak.max(bytes);
+        if self.peak >= bytes + FALL {
+            self.peak = bytes;
             #[cfg(target_env = "gnu")]
             // SAFETY: see above.
             unsafe {

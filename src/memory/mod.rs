@@ -1,28 +1,29 @@
 //! The `-m` budget, and the memory that it buys.
 //!
-//! Every byte that grows with the data or the traffic is in exactly one of four accounts. Items
-//! get whatever the other three leave, and those three have bounded shares, so traffic cannot
-//! empty the cache.
+//! `budget` counts bytes, and `reserve` queues those who need many. `pool` maps the memory, which
+//! becomes a store's blocks, or the `pages` of a large `value`.
 
-mod account;
+mod budget;
 mod heap;
+mod pages;
 mod pool;
 mod prefetch;
-mod turns;
+mod reserve;
 mod value;
 
-use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 
-pub use account::{Account, Charge};
-use heap::Heap;
+use budget::Purpose;
+pub use budget::{Account, Budget, Charge};
+pub use heap::Heap;
+pub use pages::{Lease, Pages};
+pub use pool::Block;
 use pool::{Extent, Pool};
 pub use prefetch::{CACHE_LINE, prefetch};
-pub use turns::{Turn, Turns};
-pub use value::{INLINE_LIMIT, Pages, Value, ValueRef, ValueWriter};
+pub use reserve::{Claimant, Reservation};
+pub use value::{INLINE_LIMIT, Upload, Value, ValueRef, ValueWriter};
 
 /// The unit of segments and of the index.
 pub const BLOCK: usize = 64 << 10;
@@ -34,21 +35,17 @@ const MIB: usize = 1 << 20;
 const RESIDENT_SLACK: usize = 2 * MIB;
 
 pub struct Memory {
-    limit: AtomicUsize,
-    /// Whether items make way for traffic. If not, traffic comes on top of the limit.
-    evicts: bool,
-    /// Segments, stored large values, the index and the ghosts; and TLS sessions, which stay too.
-    pub items: Arc<Account>,
-    /// Values on their way in from an origin.
-    pub loads: Arc<Account>,
-    /// Uploads, unfinished commands and unsent replies.
-    pub clients: Arc<Account>,
-    /// Values that only a reader keeps alive.
-    pub orphans: Arc<Account>,
-    /// Who may go on receiving something large while clients are crowded.
-    pub turns: Arc<Turns>,
+    pub budget: Arc<Budget>,
+    /// Segments, stored large values, the index and the ghosts.
+    pub items: Account,
+    /// TLS sessions and extra workers. They displace items, and are not in flight, since they stay.
+    pub overhead: Account,
+    /// In flight: queued loads, and values on their way in from an origin.
+    pub loads: Account,
+    /// In flight: uploads, unfinished commands, unsent replies and the large values in those.
+    pub clients: Account,
     pools: Mutex<Pools>,
-    heap: Heap,
+    heap: Mutex<Heap>,
 }
 
 /// Two pools, because scattered pages would leave no room for a whole block in one.
@@ -81,57 +78,38 @@ impl Memory {
     }
 
     pub fn with_eviction(limit: usize, evicts: bool) -> Arc<Memory> {
-        let memory = Memory {
-            limit: AtomicUsize::new(0),
-            evicts,
-            items: Arc::default(),
-            loads: Arc::default(),
-            clients: Arc::default(),
-            orphans: Arc::default(),
-            turns: Arc::default(),
+        let budget = Budget::new(limit, evicts);
+        Arc::new(Memory {
+            items: budget.account(Purpose::Items),
+            overhead: budget.account(Purpose::Overhead),
+            loads: budget.account(Purpose::Loads),
+            clients: budget.account(Purpose::Clients),
+            budget,
             pools: Mutex::default(),
-            heap: Heap::default(),
-        };
-        memory.set_limit(limit);
-        Arc::new(memory)
+            heap: Mutex::default(),
+        })
     }
 
     #[inline]
     pub fn limit(&self) -> usize {
-        self.limit.load(Relaxed)
+        self.budget.limit()
     }
 
-    pub fn set_limit(&self, limit: usize) {
-        self.limit.store(limit, Relaxed);
-        // Buffers come from `malloc`, which wastes some: their share grows slower than the limit.
-        let clients = (limit / 4).min(8 * MIB + limit / if self.evicts { 16 } else { 32 }).max(4 * MIB);
-        self.loads.set_share(if self.evicts { limit / 4 } else { clients.min(limit / 4) });
-        self.clients.set_share(clients);
-        self.orphans.set_share(clients);
-        self.turns.set_share(clients / 2);
-    }
-
-    /// Whether clients have taken the half of their share that is not kept for [`Turns`].
-    #[inline]
-    pub fn clients_are_crowded(&self) -> bool {
-        self.clients.held() > self.clients.share() / 2
-    }
-
-    /// Bytes that count against the limit. Orphans beyond their share do not: evicting would only
-    /// make more of them, so their readers are closed instead.
+    /// The bytes that count against the limit.
     #[inline]
     pub fn used(&self) -> usize {
-        let orphans = self.orphans.held().min(self.orphans.share());
-        let clients = self.clients.held();
-        // Many buffers come with many tasks, and with holes in the heap. Neither is charged.
-        let waste = clients.min(self.clients.share()) / 2;
-        self.items.held() + self.loads.held() + clients + waste + orphans
+        self.budget.used()
     }
 
     /// Whether `bytes` more fit, leaving the block that the next record may open.
     #[inline]
     pub fn has_room_for(&self, bytes: usize) -> bool {
-        self.used() + bytes + BLOCK <= self.limit()
+        self.used() + bytes + BLOCK <= self.budget.ceiling()
+    }
+
+    /// Keeps room for the buffers that a connection may fill without a reservation, while it is open.
+    pub fn set_aside_for_connection(&self) -> Charge {
+        self.budget.account(Purpose::SetAside).charge(budget::SET_ASIDE)
     }
 
     /// Gives free memory back to the system until at most `keep` bytes of it are resident.
@@ -146,11 +124,14 @@ impl Memory {
         }
     }
 
-    /// Gives back the memory that a change in traffic has left resident. Call it often.
+    /// Gives back the memory that a change in traffic has left resident, and hands the room that items
+    /// have left to whoever waits for it. Call it often.
     pub fn tidy(&self) {
         self.settle();
-        let peak = self.clients.take_peak() + self.loads.held();
-        self.heap.trim_after_fall(peak, self.clients.held() + self.loads.held());
+        for in_flight in [self.budget.take_peak(), self.budget.in_flight()] {
+            self.heap.lock().note_use(in_flight);
+        }
+        self.budget.queues.serve(&self.budget);
     }
 
     /// Free bytes that are still resident.
@@ -160,7 +141,7 @@ impl Memory {
 
     /// Keeps used and idle memory together within the limit.
     pub fn settle(&self) {
-        let spare = self.limit().saturating_sub(self.used());
+        let spare = self.budget.ceiling().saturating_sub(self.used());
         if self.idle() > spare + RESIDENT_SLACK {
             self.release_idle(spare + RESIDENT_SLACK / 2);
         }
@@ -169,39 +150,8 @@ impl Memory {
     /// A block with arbitrary contents, charged to the items. The caller makes room.
     pub fn block(self: &Arc<Self>) -> Block {
         let extent = self.pools.lock().blocks.take(BLOCK);
-        let block = Block { extent: Some(extent), memory: self.clone(), _charge: self.items.charge(BLOCK) };
+        let block = Block::new(extent, self);
         self.settle();
         block
-    }
-}
-
-/// [`BLOCK`] bytes, aligned to a page.
-pub struct Block {
-    extent: Option<Extent>,
-    memory: Arc<Memory>,
-    _charge: Charge,
-}
-
-impl Deref for Block {
-    type Target = [u8];
-
-    #[inline]
-    fn deref(&self) -> &[u8] {
-        self.extent.as_deref().unwrap_or_default()
-    }
-}
-
-impl DerefMut for Block {
-    #[inline]
-    fn deref_mut(&mut self) -> &mut [u8] {
-        self.extent.as_deref_mut().unwrap_or_default()
-    }
-}
-
-impl Drop for Block {
-    fn drop(&mut self) {
-        if let Some(extent) = self.extent.take() {
-            self.memory.pools.lock().blocks.give_back(extent);
-        }
     }
 }

@@ -5,99 +5,14 @@
 //! rounded up, and the split depends on the length alone.
 
 use std::fmt;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
-use parking_lot::Mutex;
 use xxhash_rust::xxh3::Xxh3;
 
-use super::{Account, Charge, Extent, Memory, PAGE};
+use super::{Charge, Memory, PAGE, Pages};
 
 /// Values shorter than this live in their record, and are copied into replies.
 pub const INLINE_LIMIT: usize = 8 << 10;
-
-/// What `malloc` holds for each [`Pages`]: itself, its `Arc` and its list of extents.
-const BOOKKEEPING: usize = 256;
-/// How much of a value that is being absorbed is held twice.
-const ABSORB_STEP: usize = 256 * PAGE;
-
-/// The whole pages of a large value.
-pub struct Pages {
-    memory: Arc<Memory>,
-    extents: Vec<Extent>,
-    len: usize,
-    charge: Mutex<Charge>,
-    digest: OnceLock<u128>,
-}
-
-impl Pages {
-    /// The bytes that these pages hold.
-    #[inline]
-    pub fn size(&self) -> usize {
-        self.len
-    }
-
-    /// The bytes that they take from the budget.
-    #[inline]
-    pub fn weight(&self) -> usize {
-        self.len + BOOKKEEPING
-    }
-
-    /// The `n`th contiguous run.
-    pub fn chunk(&self, n: usize) -> Option<&[u8]> {
-        self.extents.get(n).map(|extent| &**extent)
-    }
-
-    pub fn chunks(&self) -> impl Iterator<Item = &[u8]> {
-        self.extents.iter().map(|extent| &**extent)
-    }
-
-    /// Moves the cost of these pages to another account.
-    pub fn charge_to(&self, account: &Arc<Account>) {
-        *self.charge.lock() = account.charge(self.weight());
-    }
-
-    /// Lets go of a stored value. If readers still hold it, it is an orphan until they finish.
-    pub fn disown(self: Arc<Self>) {
-        if Arc::strong_count(&self) > 1 {
-            self.charge_to(&self.memory.orphans);
-        }
-    }
-
-    /// Appends `parts`, whose lengths add up to whole pages.
-    fn extend(&mut self, mut parts: [&[u8]; 2]) {
-        let mut wanted = parts[0].len() + parts[1].len();
-        self.len += wanted;
-        self.digest.take();
-        let (weight, charge) = (self.weight(), self.charge.get_mut());
-        charge.set(charge.bytes().max(weight));
-        while wanted > 0 {
-            let mut extent = self.memory.pools.lock().pages.take(wanted);
-            wanted -= extent.len();
-            let mut space = &mut *extent;
-            for part in &mut parts {
-                let (now, later) = part.split_at(part.len().min(space.len()));
-                let (filled, rest) = space.split_at_mut(now.len());
-                filled.copy_from_slice(now);
-                (space, *part) = (rest, later);
-            }
-            let apart = match self.extents.last_mut() {
-                Some(last) => last.join(extent),
-                None => Some(extent),
-            };
-            self.extents.extend(apart);
-        }
-        self.memory.settle();
-    }
-}
-
-impl Drop for Pages {
-    fn drop(&mut self) {
-        let mut pools = self.memory.pools.lock();
-        for extent in self.extents.drain(..) {
-            pools.pages.give_back(extent);
-        }
-    }
-}
 
 /// A borrowed value. One that comes straight from a request may have a tail of any length.
 #[derive(Clone, Copy, Default)]
@@ -109,7 +24,7 @@ pub struct ValueRef<'a> {
 impl<'a> ValueRef<'a> {
     #[inline]
     pub fn len(self) -> usize {
-        self.pages.map_or(0, |pages| pages.len) + self.tail.len()
+        self.pages.map_or(0, |pages| pages.size()) + self.tail.len()
     }
 
     pub fn is_empty(self) -> bool {
@@ -163,23 +78,11 @@ impl Value {
         ValueRef { pages: self.pages.as_ref(), tail: &self.tail }
     }
 
-    /// See [`Pages::disown`].
-    pub fn disown(self) {
-        if let Some(pages) = self.pages {
-            pages.disown();
-        }
-    }
-
     /// A hash of the contents that is the same in every process. Pages are hashed only once.
     pub fn digest(&self) -> u128 {
         let mut hasher = Xxh3::new();
         if let Some(pages) = &self.pages {
-            let digest = pages.digest.get_or_init(|| {
-                let mut hasher = Xxh3::new();
-                pages.chunks().for_each(|chunk| hasher.update(chunk));
-                hasher.digest128()
-            });
-            hasher.update(&digest.to_le_bytes());
+            hasher.update(&pages.digest().to_le_bytes());
         }
         hasher.update(&self.tail);
         hasher.digest128()
@@ -201,14 +104,7 @@ pub struct ValueWriter {
 impl ValueWriter {
     /// `charge` grows with the pages, once they pass what it already holds.
     pub fn new(memory: &Arc<Memory>, charge: Charge) -> ValueWriter {
-        let pages = Pages {
-            memory: memory.clone(),
-            extents: Vec::new(),
-            len: 0,
-            charge: Mutex::new(charge),
-            digest: OnceLock::new(),
-        };
-        ValueWriter { pages, tail: Vec::new() }
+        ValueWriter { pages: Pages::new(memory, charge), tail: Vec::new() }
     }
 
     /// Carries on after a value that has left the store, in place unless a reader shares its pages.
@@ -228,7 +124,7 @@ impl ValueWriter {
 
     /// The bytes written so far.
     pub fn written(&self) -> usize {
-        self.pages.len + self.tail.len()
+        self.pages.size() + self.tail.len()
     }
 
     pub fn push(&mut self, mut bytes: &[u8]) {
@@ -252,17 +148,7 @@ impl ValueWriter {
     pub fn absorb(&mut self, value: Value) {
         match value.pages.map(Arc::try_unwrap) {
             None => {}
-            Some(Ok(mut pages)) => {
-                let charge = pages.charge.get_mut();
-                for mut extent in pages.extents.drain(..) {
-                    while !extent.is_empty() {
-                        let piece = extent.take_front(ABSORB_STEP);
-                        charge.set(charge.bytes() - piece.len());
-                        self.push(&piece);
-                        pages.memory.pools.lock().pages.give_back(piece);
-                    }
-                }
-            }
+            Some(Ok(pages)) => pages.drain(|piece| self.push(piece)),
             Some(Err(shared)) => {
                 shared.chunks().for_each(|chunk| self.push(chunk));
                 shared.disown();
@@ -271,9 +157,63 @@ impl ValueWriter {
         self.push(&value.tail);
     }
 
-    pub fn finish(mut self) -> Value {
-        self.pages.extents.shrink_to_fit();
-        Value { pages: (self.pages.len > 0).then(|| Arc::new(self.pages)), tail: self.tail }
+    pub fn finish(self) -> Value {
+        Value { pages: self.pages.share(), tail: self.tail }
+    }
+}
+
+/// A value of a known length, at least [`INLINE_LIMIT`], that a socket is read straight into.
+pub struct Upload {
+    pages: Pages,
+    tail: Vec<u8>,
+    /// The next byte goes `offset` into this chunk of the pages, or into the tail after the last.
+    chunk: usize,
+    offset: usize,
+    missing: usize,
+}
+
+impl Upload {
+    /// `charge` is the reservation for it. The caller has made room.
+    pub fn new(memory: &Arc<Memory>, charge: Charge, len: usize) -> Upload {
+        let mut pages = Pages::new(memory, charge);
+        pages.grow(len - len % PAGE, |_| {});
+        Upload { pages, tail: vec![0; len % PAGE], chunk: 0, offset: 0, missing: len }
+    }
+
+    pub fn missing(&self) -> usize {
+        self.missing
+    }
+
+    /// Where the next bytes belong. It is empty only when nothing is missing.
+    pub fn space(&mut self) -> &mut [u8] {
+        &mut self.pages.chunk_mut(self.chunk).unwrap_or(&mut self.tail)[self.offset..]
+    }
+
+    /// Notes that the first `bytes` of [`Upload::space`] have been written.
+    pub fn advance(&mut self, bytes: usize) {
+        self.missing -= bytes;
+        self.offset += bytes;
+        if self.pages.chunk(self.chunk).is_some_and(|chunk| chunk.len() == self.offset) {
+            (self.chunk, self.offset) = (self.chunk + 1, 0);
+        }
+    }
+
+    /// Copies what is missing from the start of `bytes`, and returns the rest.
+    pub fn fill<'a>(&mut self, mut bytes: &'a [u8]) -> &'a [u8] {
+        while self.missing > 0 && !bytes.is_empty() {
+            let space = self.space();
+            let (now, later) = bytes.split_at(space.len().min(bytes.len()));
+            space[..now.len()].copy_from_slice(now);
+            self.advance(now.len());
+            bytes = later;
+        }
+        bytes
+    }
+
+    pub fn finish(self) -> Value {
+        // Until they are written, the pages hold the bytes of other values.
+        assert_eq!(self.missing, 0);
+        Value { pages: self.pages.share(), tail: self.tail }
     }
 }
 

@@ -8,17 +8,18 @@ use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use socket2::{Domain, SockAddr, Socket, Type};
 use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
 use tracing::warn;
 
-use super::{Client, Clients, Transport};
+use super::socket::Kind;
+use super::{Client, Clients};
+use crate::throttle::Throttle;
 
 /// When descriptors run out, the socket stays readable: trying again at once would spin.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(20);
-const COMPLAIN_EVERY: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Endpoint {
@@ -102,7 +103,7 @@ impl Listener {
             Endpoint::Tcp(_) => Bound::Tcp(TcpListener::from_std(self.socket.into())?),
             Endpoint::Unix { .. } => Bound::Unix(UnixListener::from_std(self.socket.into())?),
         };
-        Ok(Acceptor { socket, endpoint: self.endpoint, clients, complained: None })
+        Ok(Acceptor { socket, endpoint: self.endpoint, clients, complaints: Throttle::default() })
     }
 }
 
@@ -127,7 +128,7 @@ pub struct Acceptor {
     socket: Bound,
     endpoint: Arc<Endpoint>,
     clients: Arc<Clients>,
-    complained: Option<Instant>,
+    complaints: Throttle,
 }
 
 impl Acceptor {
@@ -141,9 +142,11 @@ impl Acceptor {
                 },
                 Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
                 Err(error) => {
-                    if self.complained.is_none_or(|when| when.elapsed() > COMPLAIN_EVERY) {
-                        self.complained = Some(Instant::now());
-                        warn!("cannot accept on {}: {error}; raise `ulimit -n` or lower -c", self.endpoint);
+                    if let Some(more) = self.complaints.admit() {
+                        warn!(
+                            "cannot accept on {}: {error}; raise `ulimit -n` or lower -c{more}",
+                            self.endpoint
+                        );
                     }
                     self.clients.note_pause(ACCEPT_PAUSE);
                     tokio::time::sleep(ACCEPT_PAUSE).await;
@@ -161,11 +164,11 @@ pub struct Accepted {
 
 impl Accepted {
     /// Call this inside the runtime that is to serve it.
-    pub fn into_transport(self) -> io::Result<Box<dyn Transport>> {
-        Ok(if self.is_tcp {
-            Box::new(TcpStream::from_std(self.socket.into())?)
+    pub fn register(self) -> io::Result<super::Socket> {
+        Ok(super::Socket::new(if self.is_tcp {
+            Kind::Tcp(TcpStream::from_std(self.socket.into())?)
         } else {
-            Box::new(UnixStream::from_std(self.socket.into())?)
-        })
+            Kind::Unix(UnixStream::from_std(self.socket.into())?)
+        }))
     }
 }

@@ -1,11 +1,16 @@
-//! Sockets and the registry of connections, shared by the cache port and the HTTP listeners.
+//! Sockets, their patience and the registry of connections, shared by the cache port and HTTP.
 
 mod clients;
 mod listener;
+mod socket;
+mod splice;
+mod stream;
 mod tls;
-mod transport;
+mod watchdog;
 
-pub use clients::{Client, ClientReport, Clients, Traffic, Waiting};
+pub use clients::{Client, ClientReport, Clients, Traffic};
 pub use listener::{Accepted, Acceptor, Endpoint, Listener};
+pub use socket::Socket;
+pub use stream::Stream;
 pub use tls::accept_tls;
-pub use transport::Transport;
+pub use watchdog::{Awaited, Verdict, Watchdog};

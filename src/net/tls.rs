@@ -1,110 +1,86 @@
-//! TLS over any transport, with the memory that rustls takes charged to the budget.
+//! TLS over a socket, with the memory that rustls takes charged to the budget.
 
 use std::future::poll_fn;
-use std::io::{self, IoSlice};
-use std::pin::Pin;
+use std::io;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
+use std::task::{Poll, ready};
 use std::time::Duration;
 
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::rustls::ServerConfig;
 use tokio_rustls::server::TlsStream;
 
-use super::{Client, Transport};
-use crate::memory::{Charge, Memory};
+use super::{Awaited, Client, Socket, Stream, Watchdog};
+use crate::memory::{Charge, Claimant, Memory};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// What rustls keeps for a connection that is idle. An ordinary handshake fits in it too.
 const SESSION_BYTES: usize = 9 << 10;
-const ORDINARY_HANDSHAKE: usize = 8 << 10;
-/// rustls's limit on records that wait to be sent.
-const SEND_BUFFER: usize = 64 << 10;
-/// A record as it arrived, and another decrypted.
-const RECEIVE_BUFFERS: usize = 36 << 10;
+const ORDINARY_HANDSHAKE: u64 = 8 << 10;
+/// The most that rustls gathers of an unfinished handshake, with the slack of a growing buffer.
+const LONGEST_HANDSHAKE: usize = 96 << 10;
+/// One record, as it arrives or once it is decrypted.
+const RECORD: usize = 18 << 10;
 
-/// rustls gathers up to 64 KiB of an unfinished handshake. What passes the ordinary is charged to
-/// the clients, and refused while they are crowded.
-pub async fn accept_tls(
-    plain: Box<dyn Transport>,
-    config: Arc<ServerConfig>,
-    client: &Client,
-    memory: &Memory,
-) -> io::Result<Box<dyn Transport>> {
-    let metered = Metered { plain, received: 0, _session: memory.items.charge(SESSION_BYTES) };
-    let mut accept = TlsAcceptor::from(config).accept(metered);
-    let mut gathered = memory.clients.charge(0);
-    let handshake = poll_fn(|waker| {
-        let progress = Pin::new(&mut accept).poll(waker);
-        let received = accept.get_ref().filter(|_| progress.is_pending()).map_or(0, |io| io.received);
-        gathered.set(received.saturating_sub(ORDINARY_HANDSHAKE));
-        if gathered.bytes() > 0 && memory.clients_are_crowded() {
-            client.note_stall_kick();
-            return Poll::Ready(Err(io::Error::other("no memory is free for so long a TLS handshake")));
-        }
-        client.hold(gathered.bytes(), 0);
-        progress
-    });
-    Ok(Box::new(tokio::time::timeout(HANDSHAKE_TIMEOUT, handshake).await??))
-}
-
-impl Transport for TlsStream<Metered> {
-    fn acknowledge(&self) {
-        self.get_ref().0.plain.acknowledge();
-    }
-
-    fn backlog(&self) -> usize {
-        RECEIVE_BUFFERS + if self.get_ref().1.wants_write() { SEND_BUFFER } else { 0 }
-    }
-}
-
-/// The stream under a TLS session. It counts what it reads.
-struct Metered {
-    plain: Box<dyn Transport>,
-    received: usize,
+pub struct Tls {
+    pub(super) stream: TlsStream<Socket>,
+    unsent_limit: usize,
     _session: Charge,
 }
 
-impl AsyncRead for Metered {
-    fn poll_read(
-        mut self: Pin<&mut Self>,
-        waker: &mut Context<'_>,
-        buffer: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<()>> {
-        let before = buffer.filled().len();
-        ready!(Pin::new(&mut self.plain).poll_read(waker, buffer))?;
-        self.received = self.received.saturating_add(buffer.filled().len() - before);
-        Poll::Ready(Ok(()))
+impl Tls {
+    pub(super) fn has_plaintext(&self) -> bool {
+        !self.stream.get_ref().1.wants_read()
+    }
+
+    pub(super) fn backlog(&self) -> usize {
+        let unsent = if self.stream.get_ref().1.wants_write() { self.unsent_limit } else { 0 };
+        RECORD + if self.has_plaintext() { RECORD } else { 0 } + unsent
+    }
+
+    pub(super) fn limit_unsent(&mut self, bytes: usize) {
+        self.unsent_limit = bytes;
+        self.stream.get_mut().1.set_buffer_limit(Some(bytes));
     }
 }
 
-impl AsyncWrite for Metered {
-    fn poll_write(
-        mut self: Pin<&mut Self>,
-        waker: &mut Context<'_>,
-        bytes: &[u8],
-    ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.plain).poll_write(waker, bytes)
-    }
-
-    fn poll_write_vectored(
-        mut self: Pin<&mut Self>,
-        waker: &mut Context<'_>,
-        slices: &[IoSlice<'_>],
-    ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.plain).poll_write_vectored(waker, slices)
-    }
-
-    fn is_write_vectored(&self) -> bool {
-        self.plain.is_write_vectored()
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, waker: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.plain).poll_flush(waker)
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, waker: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.plain).poll_shutdown(waker)
-    }
+/// A handshake that is longer than usual waits for a reservation, as an upload does. `make_room`
+/// evicts items for whatever has just been charged.
+pub async fn accept_tls(
+    mut socket: Socket,
+    config: Arc<ServerConfig>,
+    client: &Client,
+    (memory, claimant): (&Memory, &Claimant),
+    make_room: impl Fn(),
+) -> io::Result<Stream> {
+    let session = memory.overhead.charge(SESSION_BYTES);
+    make_room();
+    socket.read_quota = ORDINARY_HANDSHAKE;
+    let mut accept = TlsAcceptor::from(config).accept(socket);
+    let handshake = async {
+        let ordinary = poll_fn(|waker| match Pin::new(&mut accept).poll(waker) {
+            Poll::Pending if accept.get_ref().is_some_and(Socket::has_used_its_quota) => Poll::Ready(None),
+            progress => progress.map(Some),
+        });
+        if let Some(ended) = ordinary.await {
+            return ended;
+        }
+        let _gathered = claimant.reserve(LONGEST_HANDSHAKE).await;
+        make_room();
+        accept.get_mut().into_iter().for_each(|socket| socket.read_quota = u64::MAX);
+        let mut watchdog = Watchdog::new(None);
+        poll_fn(|waker| {
+            if let Poll::Ready(ended) = Pin::new(&mut accept).poll(waker) {
+                return Poll::Ready(ended);
+            }
+            let moved = accept.get_ref().map_or(0, Socket::bytes_moved);
+            let verdict = ready!(watchdog.poll(waker, Awaited::Peer, moved, &memory.budget));
+            Poll::Ready(Err(client.close_for(verdict)))
+        })
+        .await
+    };
+    let mut stream = tokio::time::timeout(HANDSHAKE_TIMEOUT, pin!(handshake)).await??;
+    stream.get_mut().0.read_quota = u64::MAX;
+    Ok(Stream::Tls(Box::new(Tls { stream, unsent_limit: 0, _session: session })))
 }

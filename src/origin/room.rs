@@ -1,13 +1,14 @@
-//! The memory that loads read into: it enforces `max_size`, and makes loads wait their turn.
+//! The memory that loads read into: it enforces `max_size`, and makes large loads wait for room.
 
 use std::sync::Arc;
 
 use super::Error;
-use crate::memory::{Charge, INLINE_LIMIT, Memory, Value, ValueWriter};
+use crate::memory::{Charge, Claimant, INLINE_LIMIT, Memory, Value, ValueWriter};
 
 #[derive(Clone)]
 pub struct Room {
     memory: Arc<Memory>,
+    claimant: Arc<Claimant>,
     max_size: usize,
     evict: Arc<dyn Fn() + Send + Sync>,
 }
@@ -15,12 +16,23 @@ pub struct Room {
 impl Room {
     /// `evict` is called after each reservation, to bring memory back within its limit.
     pub fn new(memory: Arc<Memory>, max_size: usize, evict: impl Fn() + Send + Sync + 'static) -> Room {
-        Room { memory, max_size, evict: Arc::new(evict) }
+        let claimant = Arc::new(Claimant::new(&memory.loads));
+        Room { memory, claimant, max_size, evict: Arc::new(evict) }
+    }
+
+    /// The room of another route on the same backend. The two wait in the same lanes.
+    pub fn with_max_size(&self, max_size: usize) -> Room {
+        Room { max_size, ..self.clone() }
     }
 
     /// The route's `max_size`, within a quarter of the limit, which `cache_memlimit` may have lowered.
     pub fn max_size(&self) -> usize {
         self.max_size.min(self.memory.limit() / 4)
+    }
+
+    /// Whether any load of this backend waits for room.
+    pub fn is_waited_for(&self) -> bool {
+        self.claimant.is_waiting()
     }
 
     /// Refuses a value of `len` bytes if it is over `max_size`.
@@ -34,14 +46,15 @@ impl Room {
         })
     }
 
-    /// Waits for `bytes` of the loads' share, for memory that a driver allocates by itself.
+    /// Waits for room for `bytes` that a driver allocates by itself. A small load never waits.
     /// A load that waits while it holds a reservation can block itself: take one, for all it needs.
     pub async fn reserve(&self, bytes: usize) -> Charge {
         if bytes < INLINE_LIMIT {
-            self.memory.orphans.relief().await;
             return self.memory.loads.charge(0);
         }
-        self.memory.loads.reserve(bytes, &self.memory.orphans, &*self.evict).await
+        let charge = self.claimant.reserve(bytes).await;
+        (self.evict)();
+        charge
     }
 
     /// Waits for room for a value of `len` bytes, or of `max_size` if the length is unknown.

@@ -23,6 +23,8 @@ use crate::memory::{INLINE_LIMIT, ValueRef};
 /// The version of memcached whose behaviour we follow. Clients parse it, so it is nothing else.
 pub const MEMCACHED_VERSION: &str = "1.6.45";
 
+const NO_MEMORY_FOR_LINE: Refusal = Refusal::new("SERVER_ERROR out of memory reading request");
+
 #[derive(Debug)]
 pub enum Request<'a> {
     /// A command on one key. A multi-get is one of these for each key.
@@ -150,7 +152,7 @@ impl Refusal {
 pub enum Parsed {
     /// A request has been pushed, and used this many bytes.
     Request(usize),
-    /// This many bytes were of a refused value.
+    /// This many bytes were of a refused value or line.
     Skipped(usize),
     Incomplete,
     /// A large value of `len` bytes starts at `header` and has not all arrived. Move it out of the
@@ -176,6 +178,8 @@ enum State {
     InLine(usize),
     InGet(Get),
     Skipping(usize),
+    /// The rest of a line that there was no memory for.
+    SkippingLine,
 }
 
 /// What is left of a multi-get: its keys take `keys` bytes, and its line's ending `end`.
@@ -225,6 +229,11 @@ impl Parser {
                 self.skip(left - skipped);
                 Parsed::Skipped(skipped)
             }
+            State::SkippingLine => {
+                let Some(newline) = memchr::memchr(b'\n', input) else { return Parsed::Skipped(input.len()) };
+                self.state = State::Start;
+                refuse(requests, NO_MEMORY_FOR_LINE, Style::TEXT, newline + 1)
+            }
             State::Start | State::InLine(_) => {
                 let guess = if first == binary::REQUEST { Dialect::Binary } else { Dialect::Text };
                 match self.dialect.get_or_insert(guess) {
@@ -233,6 +242,16 @@ impl Parser {
                 }
             }
         }
+    }
+
+    /// Whether it has stopped in a line of text that has yet to end.
+    pub fn is_inside_line(&self) -> bool {
+        matches!(self.state, State::InLine(_))
+    }
+
+    /// Gives up on such a line. The caller drops what has arrived of it.
+    pub fn abandon_line(&mut self) {
+        self.state = State::SkippingLine;
     }
 
     fn skip(&mut self, bytes: usize) {

@@ -2,11 +2,10 @@
 
 use std::collections::VecDeque;
 use std::io::IoSlice;
-use std::sync::Arc;
 
 use bytes::Buf;
 
-use crate::memory::{Pages, ValueRef};
+use crate::memory::{Lease, ValueRef};
 
 #[derive(Default)]
 pub struct Output {
@@ -14,7 +13,7 @@ pub struct Output {
     /// How much of `bytes` has been sent.
     sent: usize,
     /// Pages, each with the offset in `bytes` that it comes before.
-    splices: VecDeque<(usize, Arc<Pages>)>,
+    splices: VecDeque<(usize, Lease)>,
     /// How much of the first splice has been sent: whole chunks, and bytes of the next.
     chunks_sent: usize,
     chunk_sent: usize,
@@ -45,7 +44,7 @@ impl Output {
     pub fn value(&mut self, value: ValueRef<'_>) -> &mut Output {
         if let Some(pages) = value.pages {
             self.spliced += pages.size();
-            self.splices.push_back((self.bytes.len(), pages.clone()));
+            self.splices.push_back((self.bytes.len(), Lease::new(pages)));
         }
         self.push(value.tail)
     }
@@ -70,10 +69,15 @@ impl Output {
         self.spliced
     }
 
+    /// Whether `chunk` may be sent by reference: see [`crate::memory::Pages::lend`].
+    pub fn lend(&self, chunk: &[u8]) -> bool {
+        self.splices.iter().any(|(_, pages)| pages.lend(chunk))
+    }
+
     /// The memory that it has allocated.
     #[inline]
     pub fn footprint(&self) -> usize {
-        self.bytes.capacity() + self.splices.capacity() * size_of::<(usize, Arc<Pages>)>()
+        self.bytes.capacity() + self.splices.capacity() * size_of::<(usize, Lease)>()
     }
 
     /// Moves what is unsent to a buffer of just that size, and leaves this one empty for reuse.

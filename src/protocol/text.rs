@@ -155,7 +155,7 @@ impl Parser {
         };
         if item_size(key.len(), len, write.flags) > self.max_item {
             self.skip(len + 2);
-            let command = Command::TooLarge { evict: write.mode == Mode::Set && write.compare.is_none() };
+            let command = Command::TooLarge { evict: write.always_replaces() };
             return emit(requests, Request::Keyed { key, command, style }, header);
         }
         let Some((value, end)) = value_at(input, header, len, upload) else {

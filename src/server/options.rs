@@ -18,6 +18,8 @@ pub struct ServerOptions {
     pub max_connections: usize,
     /// `-o idle_timeout`
     pub idle_timeout: Option<Duration>,
+    /// How long a worker polls for a client that keeps coming straight back. Zero turns that off.
+    pub busy_poll: Duration,
     /// `-v`, as `stats settings` shows it.
     pub verbosity: u8,
     /// `-D` turns on `stats detail`, for the part of each key before this byte.
@@ -36,6 +38,7 @@ impl Default for ServerOptions {
             shutdown_enabled: false,
             max_connections: 1024,
             idle_timeout: None,
+            busy_poll: Duration::from_micros(50),
             verbosity: 0,
             prefix_delimiter: None,
             track_sizes: false,

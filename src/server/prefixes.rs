@@ -7,7 +7,7 @@ use itertools::Itertools;
 use lru::LruCache;
 use parking_lot::Mutex;
 
-use super::listing::escaped;
+use super::session::escaped;
 use crate::clock::Time;
 use crate::command::Command;
 use crate::store::{Key, Store};
@@ -64,7 +64,7 @@ impl Prefixes {
                 counts.gets += 1;
                 store.inspect(key, false, now, |entry| counts.hits += u64::from(entry.is_some()));
             }
-            Command::Write(_) | Command::TooLarge { .. } => counts.sets += 1,
+            Command::Write(_) | Command::TooLarge { .. } | Command::OutOfMemory { .. } => counts.sets += 1,
             Command::Delete(_) => counts.deletes += 1,
             Command::Count(_) | Command::Touch { .. } => {}
         }

@@ -47,17 +47,6 @@ impl Store {
         self.flush_if_due(now);
         Batch { store: self, now, held: None }
     }
-
-    /// The two steps of [`Batch::prefetch`] for one key, for a caller with other work in between.
-    #[inline]
-    pub fn prefetch_bucket(&self, hash: u64) {
-        self.shards[self.shard_number(hash)].lock().index.prefetch(hash);
-    }
-
-    #[inline]
-    pub fn prefetch_record(&self, hash: u64) {
-        self.shards[self.shard_number(hash)].lock().prefetch_record(hash, 0, false);
-    }
 }
 
 impl Batch<'_> {
@@ -141,6 +130,7 @@ impl Batch<'_> {
             }
             Command::Delete(delete) => self.shard(number).delete(key, delete, now),
             Command::TooLarge { evict } => self.shard(number).refuse_too_large(key, *evict, now),
+            Command::OutOfMemory { evict } => self.shard(number).refuse_for_memory(key, *evict, now),
         };
         reply(outcome);
         None

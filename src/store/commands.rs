@@ -100,11 +100,7 @@ impl Shard {
         if self.shared.space() == Space::Exhausted
             && !old.is_some_and(|at| self.fits_in_place(key, at, write.value, &attributes))
         {
-            self.counters.store_no_memory += 1;
-            if write.mode == Mode::Set && write.compare.is_none() {
-                self.invalidate(key, now);
-            }
-            return Outcome::OutOfMemory;
+            return self.refuse_for_memory(key, write.always_replaces(), now);
         }
         self.fills.cancel(key, &self.routes);
         self.counters.total_items += 1;
@@ -176,6 +172,14 @@ impl Shard {
         {
             self.invalidate(key, now);
         }
+    }
+
+    pub(super) fn refuse_for_memory(&mut self, key: Key<'_>, evict: bool, now: Time) -> Outcome<'static> {
+        self.counters.store_no_memory += 1;
+        if evict {
+            self.invalidate(key, now);
+        }
+        Outcome::OutOfMemory
     }
 
     /// Drops a key's item, its load and its remembered absence.

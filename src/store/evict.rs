@@ -61,6 +61,12 @@ impl Store {
         }
     }
 
+    /// Makes room for bytes in flight that have just been charged. They may come from the heap, which
+    /// cannot reuse the pools' free memory, so that is given back too.
+    pub fn make_room_in_flight(&self, now: Time) {
+        self.clean_until(0, now);
+    }
+
     #[cold]
     fn clean_until(&self, bytes: usize, now: Time) {
         let mut steps = 0;

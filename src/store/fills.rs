@@ -24,7 +24,7 @@ use super::ticket::PageWatch;
 use super::versions::Version;
 use crate::clock::Time;
 use crate::command::Cas;
-use crate::memory::{Charge, Memory, Value};
+use crate::memory::{Charge, Lease, Memory, Value};
 
 /// Remembered absences, recent prefetches and failed refreshes: one of each for this many bytes of `-m`.
 const MEMORY_PER_NOTE: usize = 8 << 10;
@@ -189,7 +189,7 @@ impl Shard {
             claimed: false.into(),
             landing: Default::default(),
             wakers: Default::default(),
-            _charge: self.shared.memory.items.charge(FLIGHT_BYTES + key.bytes.len()),
+            _charge: self.shared.memory.loads.charge(FLIGHT_BYTES + key.bytes.len()),
         });
         self.fills.flights.insert(flight.key.clone(), flight.clone());
         errands.loads.push(flight.clone());
@@ -344,7 +344,6 @@ impl Shard {
                 if stored.is_none() {
                     // With no room for the new value, the old one is known to be wrong.
                     old.inspect(|&at| self.remove(key.hash, at));
-                    value.pages.iter().for_each(|pages| pages.charge_to(&self.shared.memory.orphans));
                 }
                 (value, stored)
             }
@@ -362,8 +361,9 @@ impl Shard {
             Some(at) => self.log.record(at).cas(),
             None => self.next_cas(true, Cas::NONE),
         };
-        let _tail = self.shared.memory.orphans.charge(value.tail.capacity());
-        Some(Landing::Found(Loaded { value, flags, cas, fresh_until: routing.fresh_until, _tail }))
+        let _tail = self.shared.memory.clients.charge(value.tail.capacity());
+        let _pages = value.pages.as_ref().map(Lease::new);
+        Some(Landing::Found(Loaded { value, flags, cas, fresh_until: routing.fresh_until, _pages, _tail }))
     }
 
     /// Gives a loaded record a new `ttl`, because its origin says that it has not changed.

@@ -14,7 +14,7 @@ use super::routes::{RouteId, Rules};
 use super::versions::Version;
 use crate::clock::Time;
 use crate::command::{Cas, Item};
-use crate::memory::{Charge, Value};
+use crate::memory::{Charge, Lease, Value};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Purpose {
@@ -60,7 +60,8 @@ pub struct Loaded {
     pub flags: u32,
     pub cas: Cas,
     pub fresh_until: Time,
-    /// The tail is a copy that lives as long as the slowest waiter.
+    /// The value is in flight for as long as its slowest waiter takes.
+    pub(super) _pages: Option<Lease>,
     pub(super) _tail: Charge,
 }
 

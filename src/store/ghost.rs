@@ -5,8 +5,6 @@
 //! fingerprint 16 | ever wanted 1 | tier 1 | when 14
 //! ```
 
-use std::sync::Arc;
-
 use super::policy::Tier;
 use super::shared::Stamp;
 use crate::memory::{Account, Charge, prefetch};
@@ -56,7 +54,7 @@ fn fingerprint(hash: u64) -> u32 {
 }
 
 impl Ghosts {
-    pub fn new(account: &Arc<Account>) -> Ghosts {
+    pub fn new(account: &Account) -> Ghosts {
         Ghosts { misses: Vec::new(), sets: Vec::new(), charge: account.charge(0) }
     }
 

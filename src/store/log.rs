@@ -122,13 +122,13 @@ impl Log {
 
     #[inline]
     pub fn record(&self, at: Location) -> &Record {
-        let block = self.blocks[usize::from(at.segment())].as_deref().unwrap_or_default();
+        let block = self.blocks[usize::from(at.segment())].as_deref().expect("the segment is in use");
         Record::wrap_ref(&block[at.offset()..])
     }
 
     #[inline]
     pub fn record_mut(&mut self, at: Location) -> &mut Record {
-        let block = self.blocks[usize::from(at.segment())].as_deref_mut().unwrap_or_default();
+        let block = self.blocks[usize::from(at.segment())].as_deref_mut().expect("the segment is in use");
         Record::wrap_mut(&mut block[at.offset()..])
     }
 
@@ -360,7 +360,7 @@ impl Log {
     }
 
     pub fn keep_pages(&mut self, pages: Arc<Pages>) -> u32 {
-        pages.charge_to(&self.shared.memory.items);
+        pages.mark_stored();
         let slot = self.unused_slots.pop().unwrap_or_else(|| {
             self.pages.push(None);
             self.pages.len() as u32 - 1

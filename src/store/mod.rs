@@ -284,7 +284,7 @@ impl Store {
     /// One step of background work in each shard that has any. Returns whether there may be more.
     pub fn maintain(&self, now: Time) -> bool {
         self.flush_if_due(now);
-        let mut busy = false;
+        let mut busy = self.memory().budget.lower_ceiling();
         for shard in &self.shards {
             let mut shard = shard.lock();
             busy |= self.options().sweep && shard.tidy_step(Thrift::IDLE, now);

@@ -33,11 +33,8 @@ pub struct Shared {
 
 impl Shared {
     pub fn new(options: StoreOptions) -> Shared {
-        let memory = Memory::with_eviction(options.memory, options.policy != Policy::Ttl);
-        memory.clients.expect_values_of(options.max_item);
-        memory.orphans.expect_values_of(options.max_item);
         Shared {
-            memory,
+            memory: Memory::with_eviction(options.memory, options.policy != Policy::Ttl),
             balance: Balance::default(),
             versions: Versions::default(),
             hasher: Default::default(),

@@ -264,11 +264,12 @@ def test_oversized_headers_are_refused(start_gateway):
 
 def test_readers_that_stall_cannot_hold_the_memory(start_gateway, files, cleanup):
     (files / "posters/0").write_bytes(poster(1, 6 * MIB))
-    for n in range(1, 41):
+    for n in range(1, 13):
         (files / f"posters/{n}").hardlink_to(files / "posters/0")
     larder = start_gateway("-m", 64)
 
-    for n in range(40):
+    # Memory for five is found at once. The others get theirs as those are closed, five seconds later.
+    for n in range(12):
         stalled = cleanup(socket.socket())
         stalled.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
         stalled.settimeout(30)
@@ -276,5 +277,5 @@ def test_readers_that_stall_cannot_hold_the_memory(start_gateway, files, cleanup
         stalled.sendall(b"GET /posters/%d HTTP/1.1\r\nHost: x\r\n\r\n" % n)
         assert stalled.recv(15) == b"HTTP/1.1 200 OK"
 
-    assert larder.get("/posters/40").body == poster(1, 6 * MIB)
+    assert larder.get("/posters/12").body == poster(1, 6 * MIB)
     assert is_within_memory_bound(larder, 64)

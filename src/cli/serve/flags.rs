@@ -4,6 +4,7 @@
 
 use std::convert::Infallible;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::{ArgAction, Args};
 use itertools::Itertools;
@@ -34,6 +35,9 @@ pub struct Flags {
     #[arg(long, value_name = "POLICY", value_parser = settings::policy, help_heading = LARDER)]
     #[arg(overrides_with = "disable_evictions")]
     pub eviction: Option<Policy>,
+    /// How long to poll for a client that keeps coming straight back; 0 never does [default: 50us]
+    #[arg(long, value_name = "TIME", value_parser = settings::busy_poll, help_heading = LARDER)]
+    pub busy_poll: Option<Duration>,
     /// Serve metrics, health checks and the status page here
     #[arg(long, value_name = "HOST:PORT", value_parser = Address::with_port, help_heading = LARDER)]
     pub http: Option<Address>,

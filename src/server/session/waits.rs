@@ -2,30 +2,26 @@
 
 use std::collections::VecDeque;
 use std::collections::hash_map::Entry;
-use std::pin::Pin;
 use std::sync::Arc;
-use std::task;
 use std::time::Instant;
 
 use foldhash::HashMap;
-use tokio::time::Sleep;
 
-use super::session::{Limits, Moment};
+use super::{Moment, Round};
 use crate::cache::{Cache, OnError, Route};
 use crate::command::{Command, Outcome, Read};
-use crate::memory::Account;
 use crate::protocol::{Output, Style, reply};
 use crate::store::{Flight, Key, Landing};
 
 /// What one connection's waits may take. It admits 10,000 keys of any length in one `get`, since a
 /// lower limit would turn one batch into several round trips.
 const MAX_BYTES: usize = 8 << 20;
-/// The same while clients are over their share of memory. A page of posters still fits.
-const TIGHT_BYTES: usize = 24 << 10;
+/// What they may take even with no room left. A page of posters fits.
+const LEAST_BYTES: usize = 8 << 10;
 /// Later replies are kept in pieces of about this size, so that no buffer that they pass through grows large.
 const PIECE_BYTES: usize = 48 << 10;
-/// A place, apart from the key. Its flight is counted too, so that one connection cannot start too many.
-const PLACE_BYTES: usize = size_of::<Place>() + 320;
+/// A place, with its entry in the map of keys and the slack of both collections.
+const PLACE_BYTES: usize = size_of::<Place>() * 3 / 2 + 32;
 
 #[derive(Default)]
 pub struct Waits {
@@ -44,7 +40,6 @@ struct Inner {
     keys: HashMap<u64, (u32, bool)>,
     bytes: usize,
     shared: usize,
-    timer: Option<Pin<Box<Sleep>>>,
 }
 
 struct Place {
@@ -65,7 +60,7 @@ struct Load {
 
 impl Place {
     fn bytes(&self) -> usize {
-        PLACE_BYTES + self.load.as_ref().map_or(0, |load| load.flight.key().bytes.len() + load.flags.len())
+        PLACE_BYTES + self.load.as_ref().map_or(0, |load| load.flags.len())
     }
 }
 
@@ -80,19 +75,18 @@ impl Waits {
         self.inner.as_ref().map_or(0, |inner| inner.bytes)
     }
 
-    /// Bytes of values that it keeps alive. Loads that have landed are not known until their turn,
-    /// so each place counts as a little.
+    /// When the first reply stops waiting for its load.
     #[inline]
-    pub fn values_held(&self) -> usize {
-        self.inner.as_ref().map_or(0, |inner| inner.shared + inner.bytes)
+    pub fn deadline(&self) -> Option<Instant> {
+        Some(self.inner.as_ref()?.places.front()?.load.as_ref()?.deadline)
     }
 
-    /// The large values in its replies become `orphans` if they are overwritten, so they must fit there.
+    /// Whether they hold as much as the room that is left for everyone else.
     #[inline]
-    pub fn are_full(&self, limits: Limits, orphans: &Account) -> bool {
+    pub fn are_full(&self, round: &Round<'_>) -> bool {
         self.inner.as_ref().is_some_and(|inner| {
-            inner.bytes >= if limits.tight { TIGHT_BYTES } else { MAX_BYTES }
-                || (inner.shared > 0 && inner.shared + orphans.held() > orphans.share())
+            let room_left = round.context.cache.memory().budget.room_left();
+            inner.bytes >= MAX_BYTES || inner.bytes + inner.shared >= room_left.max(LEAST_BYTES)
         })
     }
 
@@ -162,18 +156,17 @@ impl Waits {
     }
 
     /// Moves replies to `out`, up to the first whose load has neither landed nor run out of time.
-    pub fn resolve(
-        &mut self,
-        cache: &Cache,
-        out: &mut Output,
-        limits: Limits,
-        now: Moment,
-        waker: &mut task::Context<'_>,
-    ) -> bool {
+    /// Returns whether there were any.
+    #[inline]
+    pub fn resolve(&mut self, round: &Round<'_>, out: &mut Output) -> bool {
+        !self.is_empty() && self.resolve_ready(round, out)
+    }
+
+    fn resolve_ready(&mut self, round: &Round<'_>, out: &mut Output) -> bool {
         let mut resolved = false;
         while let Some(inner) = self.inner.as_deref_mut()
-            && !limits.are_reached(out)
-            && inner.first_is_ready(now, waker)
+            && !round.is_filled_by(out)
+            && inner.first_is_ready(round)
             && let Some(place) = inner.places.pop_front()
         {
             resolved = true;
@@ -181,7 +174,7 @@ impl Waits {
             inner.shared -= place.after.shared();
             if let Some(load) = &place.load {
                 inner.stop_waiting_for(load.flight.key());
-                self.get_failed |= load.answer(cache, out, now);
+                self.get_failed |= load.answer(&round.context.cache, out, round.now);
             }
             if place.ends_get {
                 reply::end_of_get(out, std::mem::take(&mut self.get_failed));
@@ -209,17 +202,9 @@ impl Inner {
         }
     }
 
-    fn first_is_ready(&mut self, now: Moment, waker: &mut task::Context<'_>) -> bool {
-        let Some(load) = self.places.front().and_then(|place| place.load.as_ref()) else { return true };
-        if load.flight.poll(waker.waker()).is_ready() || load.deadline <= now.instant {
-            return true;
-        }
-        let deadline = load.deadline.into();
-        let timer = self.timer.get_or_insert_with(|| Box::pin(tokio::time::sleep_until(deadline)));
-        if timer.deadline() != deadline {
-            timer.as_mut().reset(deadline);
-        }
-        timer.as_mut().poll(waker).is_ready()
+    fn first_is_ready(&self, round: &Round<'_>) -> bool {
+        let load = self.places.front().and_then(|place| place.load.as_ref());
+        load.is_none_or(|load| load.flight.poll(round.waker).is_ready() || load.deadline <= round.now.instant)
     }
 }
 

@@ -8,8 +8,7 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use percent_encoding::{AsciiSet, CONTROLS, NON_ALPHANUMERIC, PercentEncode, percent_encode};
 
-use super::Context;
-use super::session::{Limits, Moment, Session, Stop};
+use super::{Round, Session, Stop};
 use crate::cache::OriginKeys;
 use crate::clock::{Time, unix_time};
 use crate::protocol::{Output, Style, reply};
@@ -64,16 +63,10 @@ impl Listing {
 impl Session {
     /// Writes the next part of a listing. Returns why nothing else may run yet, if so.
     #[inline]
-    pub(super) fn continue_listing(
-        &mut self,
-        context: &Context,
-        out: &mut Output,
-        limits: Limits,
-        now: Moment,
-        waker: &mut task::Context<'_>,
-    ) -> Option<Stop> {
+    pub(super) fn continue_listing(&mut self, round: &Round<'_>, out: &mut Output) -> Option<Stop> {
+        let &Round { context, now, waker, .. } = round;
         let listing = self.listing.as_deref_mut()?;
-        if limits.are_reached(out) {
+        if round.is_filled_by(out) {
             return Some(Stop::Busy);
         }
         let mut lines = Vec::new();
@@ -101,7 +94,7 @@ impl Session {
                     "END".to_owned()
                 })
             }
-            Source::Origins(pages) => match pages.poll_recv(waker) {
+            Source::Origins(pages) => match pages.poll_recv(&mut task::Context::from_waker(waker)) {
                 Poll::Pending => return Some(Stop::Blocked),
                 Poll::Ready(None) => Some("END".to_owned()),
                 Poll::Ready(Some(Err(error))) => {

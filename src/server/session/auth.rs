@@ -1,24 +1,18 @@
 //! What a connection may do before it has authenticated: only that.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 
-use super::Context;
-use super::session::{Session, Stop};
+use super::{Session, Stop};
 use crate::command::{Command, Mode};
 use crate::protocol::{Control, MEMCACHED_VERSION, Output, Refusal, Request, Style, reply};
 use crate::security::{Auth, Passwords};
+use crate::server::Context;
 
 /// The largest item that a stranger may send.
 pub const MAX_LOGIN: usize = 2048;
 
 const UNAUTHENTICATED: Refusal = Refusal::denied("CLIENT_ERROR unauthenticated");
 const WRONG_PASSWORD: Refusal = Refusal::denied("CLIENT_ERROR authentication failure");
-
-#[derive(Default)]
-pub struct Counters {
-    pub attempts: AtomicU64,
-    pub failures: AtomicU64,
-}
 
 impl Session {
     #[cold]

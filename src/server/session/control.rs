@@ -6,9 +6,9 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 
 use super::listing::{Format, Listing};
-use super::session::{Moment, Session, Stop};
-use super::{Context, stats};
+use super::{Moment, Session, Stop, stats};
 use crate::protocol::{Control, MEMCACHED_VERSION, Output, Refusal, Style, Words, reply};
+use crate::server::Context;
 use crate::store::Scope;
 
 /// memcached's floor for `cache_memlimit`.
@@ -98,7 +98,7 @@ impl Session {
                         "MEMLIMIT_ADJUST_FAILED restart with a larger -m to grow this much",
                     ));
                 }
-                cache.memory().set_limit(limit);
+                cache.memory().budget.set_limit(limit);
                 ok(out);
             }
             Control::Keys(prefix) => {

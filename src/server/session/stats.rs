@@ -9,13 +9,13 @@ use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::TimeVal;
 
 use super::listing::{Format, Listing, escaped};
-use super::{Context, Protocols};
 use crate::clock::{Time, unix_time};
 use crate::command::{MAX_KEY, number};
 use crate::net::Endpoint;
 use crate::protocol::binary::Status;
 use crate::protocol::{MEMCACHED_VERSION, Output, Refusal, Style, Words, reply};
 use crate::security::Auth;
+use crate::server::{Context, Protocols};
 use crate::store::Policy;
 
 const UNKNOWN_GROUP: Refusal = Refusal { status: Status::NotFound, ..Refusal::UNKNOWN };
@@ -156,7 +156,7 @@ fn general(context: &Context, stat: &mut Stat<'_>, now: Time) {
         ("dead_bytes", totals.dead_bytes),
         ("hash_bytes", totals.index_bytes),
         ("load_bytes", memory.loads.held() as u64),
-        ("client_bytes", (memory.clients.held() + memory.orphans.held()) as u64),
+        ("client_bytes", memory.clients.held() as u64),
         ("curr_items", totals.items),
         // A reader never keeps an item from being evicted.
         ("lrutail_reflocked", 0),
@@ -212,6 +212,7 @@ fn settings(context: &Context, stat: &mut Stat<'_>) {
     stat("flush_enabled", &yes_no(options.flush_enabled));
     stat("dump_enabled", &yes_no(options.dump_enabled));
     stat("idle_timeout", &options.idle_timeout.unwrap_or_default().as_secs());
+    stat("busy_poll_us", &options.busy_poll.as_micros());
     stat("detail_enabled", &yes_no(context.prefixes.are_counted()));
     stat("track_sizes", &yes_no(options.track_sizes));
     stat("client_flags_size", &size_of::<u32>());
@@ -284,7 +285,7 @@ fn conns(context: &Context, stat: &mut Stat<'_>) {
             |field: &str, value: &dyn Display| stat(&format!("{}:{field}", client.descriptor), value);
         field("addr", &name(client.peer.map(Endpoint::Tcp).as_ref().unwrap_or(&client.listener)));
         field("listen_addr", &name(&client.listener));
-        field("state", &if client.stalled { "conn_nread" } else { "conn_waiting" });
+        field("state", &if client.holds_buffers { "conn_nread" } else { "conn_waiting" });
         field("secs_since_last_cmd", &client.idle.as_secs());
     }
 }

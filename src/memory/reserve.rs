@@ -1,0 +1,228 @@
+//! Reserving room for something large before it arrives: an upload, a long line or a load.
+//!
+//! A reservation covers the whole size at once, and nobody waits while holding one, so waiting cannot
+//! deadlock. Reservations wait in lanes, one for each claimant and size class. A lane must leave an
+//! eighth as much room free as it holds, so a crowd in one lane never stops another.
+
+use std::collections::VecDeque;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed, Ordering::SeqCst};
+use std::task::{Context, Poll};
+
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
+
+use super::{Account, Budget, Charge};
+
+/// The largest size in each class. Whatever is larger still forms one more.
+const SIZE_CLASSES: [usize; 4] = [32 << 10, 256 << 10, 2 << 20, 8 << 20];
+const PARTS_LEFT_FREE: usize = 8;
+
+/// Someone who reserves: the cache port's clients together, or one backend.
+pub struct Claimant {
+    account: Account,
+    lanes: [Arc<Lane>; SIZE_CLASSES.len() + 1],
+}
+
+#[derive(Default)]
+pub(super) struct Lane {
+    pub held: AtomicUsize,
+    newest_is_next: AtomicBool,
+}
+
+impl Lane {
+    fn has_room_for(&self, bytes: usize, budget: &Budget) -> bool {
+        let needed = bytes + (self.held.load(SeqCst) + bytes) / PARTS_LEFT_FREE;
+        // A value that is too large for the room ever to hold is admitted when little else is in flight.
+        needed.min(budget.room() / 8 * 7) <= budget.room_left()
+    }
+}
+
+impl Claimant {
+    pub fn new(account: &Account) -> Claimant {
+        Claimant { account: account.clone(), lanes: Default::default() }
+    }
+
+    fn lane(&self, bytes: usize) -> &Arc<Lane> {
+        &self.lanes[SIZE_CLASSES.partition_point(|&largest| largest < bytes)]
+    }
+
+    pub fn is_waiting(&self) -> bool {
+        let is_ours = |queue: &Queue| self.lanes.iter().any(|lane| Arc::ptr_eq(lane, &queue.lane));
+        self.account.budget.queues.queues.lock().iter().any(is_ours)
+    }
+
+    /// Takes `bytes` if they fit now. This is for a caller that holds memory, and so must not wait.
+    pub fn try_reserve(&self, bytes: usize) -> Option<Charge> {
+        let (budget, lane) = (&self.account.budget, self.lane(bytes));
+        let _one_at_a_time = budget.queues.queues.lock();
+        lane.has_room_for(bytes, budget).then(|| self.account.charge_in(Some(lane.clone()), bytes))
+    }
+
+    /// Takes `bytes` as soon as they fit. The caller then evicts items to make them real.
+    pub fn reserve(&self, bytes: usize) -> Reservation {
+        let (budget, lane) = (&self.account.budget, self.lane(bytes));
+        let (sender, granted) = oneshot::channel();
+        budget.queues.join(&self.account, lane, Waiter { bytes, sender });
+        budget.queues.serve(budget);
+        Reservation(granted)
+    }
+}
+
+/// A place in a lane's queue. Dropping it gives the place up.
+pub struct Reservation(oneshot::Receiver<Charge>);
+
+impl Future for Reservation {
+    type Output = Charge;
+
+    fn poll(mut self: Pin<&mut Self>, waker: &mut Context<'_>) -> Poll<Charge> {
+        Pin::new(&mut self.0).poll(waker).map(|charge| charge.expect("a queue outlives its waiters"))
+    }
+}
+
+struct Waiter {
+    bytes: usize,
+    sender: oneshot::Sender<Charge>,
+}
+
+struct Queue {
+    account: Account,
+    lane: Arc<Lane>,
+    waiters: VecDeque<Waiter>,
+}
+
+impl Queue {
+    /// Serves the oldest and the newest by turns: nobody starves, and a newcomer need not outwait a crowd.
+    fn grant(&mut self, budget: &Budget) -> Option<(Waiter, Charge)> {
+        loop {
+            let last = self.waiters.len().checked_sub(1)?;
+            let next = if self.lane.newest_is_next.load(Relaxed) { last } else { 0 };
+            let Waiter { bytes, ref sender } = self.waiters[next];
+            if sender.is_closed() {
+                self.waiters.remove(next);
+            } else if self.lane.has_room_for(bytes, budget) {
+                self.lane.newest_is_next.fetch_not(Relaxed);
+                let charge = self.account.charge_in(Some(self.lane.clone()), bytes);
+                return self.waiters.remove(next).map(|waiter| (waiter, charge));
+            } else {
+                return None;
+            }
+        }
+    }
+}
+
+/// The lanes in which anyone waits.
+#[derive(Default)]
+pub(super) struct Queues {
+    queues: Mutex<Vec<Queue>>,
+    has_waiters: AtomicBool,
+}
+
+impl Queues {
+    #[inline]
+    pub fn has_waiters(&self) -> bool {
+        self.has_waiters.load(SeqCst)
+    }
+
+    fn join(&self, account: &Account, lane: &Arc<Lane>, waiter: Waiter) {
+        let mut queues = self.queues.lock();
+        match queues.iter_mut().find(|queue| Arc::ptr_eq(&queue.lane, lane)) {
+            Some(queue) => queue.waiters.push_back(waiter),
+            None => {
+                queues.push(Queue { account: account.clone(), lane: lane.clone(), waiters: [waiter].into() })
+            }
+        }
+        self.has_waiters.store(true, SeqCst);
+    }
+
+    /// Grants every reservation that fits.
+    #[inline]
+    pub fn serve(&self, budget: &Budget) {
+        while self.has_waiters()
+            && let Some((waiter, charge)) = self.next_grant(budget)
+        {
+            // This is outside the lock, because a charge that nobody takes is dropped, and serves the next.
+            let _ = waiter.sender.send(charge);
+        }
+    }
+
+    fn next_grant(&self, budget: &Budget) -> Option<(Waiter, Charge)> {
+        let mut queues = self.queues.lock();
+        // Room goes first to the lane that holds least.
+        queues.sort_by_cached_key(|queue| queue.lane.held.load(Relaxed));
+        let grant = queues.iter_mut().find_map(|queue| queue.grant(budget));
+        queues.retain(|queue| !queue.waiters.is_empty());
+        self.has_waiters.store(!queues.is_empty(), SeqCst);
+        grant
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+    use crate::memory::Memory;
+
+    const MIB: usize = 1 << 20;
+
+    fn full_cache() -> (Arc<Memory>, Charge) {
+        let memory = Memory::new(64 * MIB);
+        let items = memory.items.charge(64 * MIB);
+        (memory, items)
+    }
+
+    /// Reserves until one has to wait.
+    fn exhaust(claimant: &Claimant, bytes: usize) -> (Vec<Charge>, Reservation) {
+        let mut held = Vec::new();
+        loop {
+            let mut next = claimant.reserve(bytes);
+            match (&mut next).now_or_never() {
+                Some(charge) => held.push(charge),
+                None => return (held, next),
+            }
+        }
+    }
+
+    #[test]
+    fn neither_a_smaller_size_nor_another_claimant_waits_behind_a_crowd() {
+        let (memory, _items) = full_cache();
+        let [crowd, other] = [(); 2].map(|()| Claimant::new(&memory.loads));
+        let (held, _waiting) = exhaust(&crowd, MIB);
+        assert_eq!(held.len(), 28);
+        assert!(crowd.reserve(100_000).now_or_never().is_some());
+        assert!(other.reserve(MIB).now_or_never().is_some());
+    }
+
+    #[test]
+    fn the_oldest_and_the_newest_alternate_and_those_who_left_are_skipped() {
+        let (memory, _items) = full_cache();
+        let claimant = Claimant::new(&memory.clients);
+        let (mut held, first) = exhaust(&claimant, MIB);
+        let mut queue: Vec<_> =
+            [first].into_iter().chain((1..6).map(|_| claimant.reserve(MIB))).zip(0..).collect();
+        queue.remove(4);
+        let mut order = Vec::new();
+        while !queue.is_empty() {
+            assert!(memory.budget.is_wanted());
+            held.remove(0).set(0);
+            queue.retain_mut(|(reservation, number)| {
+                reservation.now_or_never().map(|charge| (held.push(charge), order.push(*number))).is_none()
+            });
+        }
+        assert_eq!(order, [0, 5, 1, 3, 2]);
+        assert!(!memory.budget.is_wanted());
+    }
+
+    #[test]
+    fn a_value_as_large_as_the_room_goes_alone() {
+        let (memory, _items) = full_cache();
+        let (claimant, _buffers) = (Claimant::new(&memory.clients), memory.clients.charge(MIB));
+        let (held, waiting) = exhaust(&claimant, 32 * MIB);
+        assert_eq!(held.len(), 1);
+        assert!(claimant.try_reserve(MIB).is_none());
+        drop((waiting, held));
+        assert_eq!((memory.budget.in_flight(), memory.budget.is_wanted()), (MIB, false));
+    }
+}
