@@ -20,6 +20,8 @@ pub enum Protocol {
     Text,
     Meta,
     Binary,
+    /// Larder's gateway, which has no `set`.
+    Http,
 }
 
 /// What the replies of one run added up to.
@@ -53,6 +55,7 @@ enum Awaited {
     MetaStored,
     BinaryValue(Id),
     BinaryStored(Id),
+    HttpValue(Id),
     /// No bytes: everything before it has been answered.
     Timer(Instant),
 }
@@ -92,6 +95,10 @@ impl Conversation {
                 self.binary_request(BINARY_GET, id, &[], 0);
                 self.awaited.push_back(Awaited::BinaryValue(id));
             }
+            Protocol::Http => {
+                self.word("GET /").requests.extend_from_slice(&data::key(id));
+                self.word(" HTTP/1.1\r\nHost: bench\r\n\r\n").awaited.push_back(Awaited::HttpValue(id));
+            }
         }
     }
 
@@ -113,7 +120,7 @@ impl Conversation {
 
     pub fn set(&mut self, id: Id, size: usize, ttl: u32) {
         let awaited = match self.protocol {
-            Protocol::Text => {
+            Protocol::Text | Protocol::Http => {
                 self.store("set", id, size, ttl).block(id, size);
                 Awaited::Stored
             }
@@ -224,6 +231,7 @@ impl Conversation {
             }
             Awaited::BinaryValue(id) => return Some(self.check_binary(BINARY_GET, id, input, tally)),
             Awaited::BinaryStored(id) => return Some(self.check_binary(BINARY_SET, id, input, tally)),
+            Awaited::HttpValue(id) => return self.check_http(id, input, tally),
             _ => {}
         }
         let Some(end) = memchr::memchr(b'\n', input) else { return Some(Reply::Incomplete) };
@@ -282,6 +290,18 @@ impl Conversation {
             }
             _ => Reply::Wrong,
         }
+    }
+
+    fn check_http(&self, id: Id, input: &[u8], tally: &mut Tally) -> Option<Reply> {
+        let Some(end) = memchr::memmem::find(input, b"\r\n\r\n") else { return Some(Reply::Incomplete) };
+        let head = str::from_utf8(&input[..end]).ok()?;
+        let len = head.lines().find_map(|line| line.strip_prefix("content-length: "))?.parse().ok()?;
+        let Some(body) = input[end + 4..].get(..len) else { return Some(Reply::Incomplete) };
+        if head.starts_with("HTTP/1.1 404") {
+            tally.missed.push(id);
+            return Some(Reply::Took(end + 4 + len));
+        }
+        Some(self.check_hit(id, body, end + 4 + len, tally))
     }
 
     fn check_hit(&self, id: Id, value: &[u8], reply_len: usize, tally: &mut Tally) -> Reply {

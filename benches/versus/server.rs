@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
-use std::net::{Ipv4Addr, TcpListener};
+use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::ops::{Range, RangeInclusive};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
@@ -35,8 +35,10 @@ pub struct Setup {
     pub threads: usize,
     pub max_connections: usize,
     pub transport: Transport,
-    /// Larder only: every key matches a route.
-    pub routed: bool,
+    /// Larder only: how many routes there are. Every key matches one of them.
+    pub routes: usize,
+    /// Larder only: the routes are published on a gateway.
+    pub gateway: bool,
     /// Larder only.
     pub eviction: Option<&'static str>,
     /// memcached only: start with the hash table that it would have grown for this many items. It doubles
@@ -52,7 +54,8 @@ impl Setup {
             threads: 1,
             max_connections: 1024,
             transport,
-            routed: false,
+            routes: 0,
+            gateway: false,
             eviction: None,
             expected_items: 0,
         }
@@ -109,11 +112,13 @@ impl Contender {
         if let Some(policy) = setup.eviction {
             command.args(["--eviction", policy]);
         }
-        if setup.routed && self.is_larder {
-            let config = format!(
-                "[backend.files]\ntype = 'directory'\npath = '.'\n\
-                 [route.items]\nkey = '{KEY_PREFIX}{{name}}'\nbackend = 'files'\nttl = '1h'\n"
-            );
+        if setup.routes > 0 && self.is_larder {
+            let mut config = "[backend.files]\ntype = 'directory'\npath = '.'\n".to_owned();
+            for n in 0..setup.routes {
+                let prefix = if n == 0 { KEY_PREFIX.into() } else { format!("bench:other{n}:") };
+                config += &format!("[route.r{n}]\nkey = '{prefix}{{name}}'\nbackend = 'files'\nttl = '1h'\n");
+                config += &format!("publish = {}\n", setup.gateway);
+            }
             fs::write(folder.path().join("larder.toml"), config)?;
             command.args(["--config", "larder.toml"]);
         }
@@ -121,13 +126,16 @@ impl Contender {
             let buckets = (setup.expected_items / 3 * 2).next_power_of_two();
             command.args(["-o", &format!("hashpower={}", buckets.ilog2().max(16))]);
         }
+        let gateway = (setup.gateway && self.is_larder).then(free_address).transpose()?;
+        command.args(gateway.map(|address| format!("--gateway={address}")));
+        let gateway = gateway.map(|address| Endpoint::plain(address.into()));
         let endpoint = listen(&mut command, setup.transport, folder.path())?;
 
         // A child starts on its parent's cores.
         pin(self.cores[1..].iter().take(setup.threads))?;
         let process = command.spawn().with_context(|| format!("cannot run {}", self.binary.display()))?;
         pin(&self.cores[..1])?;
-        let mut server = Server { process, endpoint, folder };
+        let mut server = Server { process, endpoint, gateway, folder };
         server.wait_until_listening()?;
         Ok(server)
     }
@@ -139,13 +147,17 @@ fn pin<'a>(cores: impl IntoIterator<Item = &'a usize>) -> Result<()> {
     Ok(sched_setaffinity(Pid::from_raw(0), &set)?)
 }
 
+fn free_address() -> Result<SocketAddr> {
+    Ok(TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?)
+}
+
 fn listen(command: &mut Command, transport: Transport, folder: &Path) -> Result<Endpoint> {
     if let Transport::Unix = transport {
         let path = folder.join("socket");
         command.arg("-s").arg(&path);
         return Ok(Endpoint::plain(SockAddr::unix(path)?));
     }
-    let address = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?;
+    let address = free_address()?;
     command.args(["-l", "127.0.0.1", "-p", &address.port().to_string()]);
     if let Transport::Tcp = transport {
         return Ok(Endpoint::plain(address.into()));
@@ -187,6 +199,7 @@ pub fn describe(contenders: &Contenders) -> Result<String> {
 pub struct Server {
     process: Child,
     pub endpoint: Endpoint,
+    pub gateway: Option<Endpoint>,
     folder: TempDir,
 }
 

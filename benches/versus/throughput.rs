@@ -56,8 +56,10 @@ const SINGLE: Shape = Shape { connections: 64, depth: 1, ..PIPELINE };
 const MULTI_GET: Shape = Shape { depth: 1, mix: Mix::MultiGet(32), ..PIPELINE };
 const EVICTING: Shape = Shape { setup: Setup::with_memory(64), mix: Mix::Sets(100), ..PIPELINE };
 
-const fn large(size: usize, keys: Id, connections: usize) -> Shape {
-    Shape { keys, sizes: size..=size, connections, ..SINGLE }
+/// 200 MB of values, which is far more than the processor's cache holds.
+const fn large(size: usize, set_percent: u8) -> Shape {
+    let keys = (200_000_000 / size) as Id;
+    Shape { keys, sizes: size..=size, connections: 16, mix: Mix::Sets(set_percent), ..SINGLE }
 }
 
 #[rustfmt::skip]
@@ -66,10 +68,26 @@ const MAIN: &[(&str, &str, Shape)] = &[
     ("pipeline", "pipeline 16, 32 connections", PIPELINE),
     ("multiget", "32 keys a get", MULTI_GET),
     ("evicting", "sets only, pipeline 16, evicting at -m 64", EVICTING),
-    ("100kb", "100 KB values, one request in flight", large(100_000, 2_000, 16)),
+    ("180kb", "hits of 180 KB, one request in flight", large(180_000, 0)),
 ];
 
-const ROUTED: Setup = Setup { routed: true, ..ROOMY };
+#[rustfmt::skip]
+const LARGE: &[(&str, &str, Shape)] = &[
+    ("100kb", "hits of 100 KB", large(100_000, 0)),
+    ("400kb", "hits of 400 KB", large(400_000, 0)),
+    ("1mb", "hits of 1 MB", large(MAX_VALUE, 0)),
+    ("gateway-100kb", "hits of 100 KB, Larder's over HTTP", Shape { setup: PUBLISHED, ..large(100_000, 0) }),
+    ("gateway-180kb", "hits of 180 KB, Larder's over HTTP", Shape { setup: PUBLISHED, ..large(180_000, 0) }),
+    ("gateway-1mb", "hits of 1 MB, Larder's over HTTP", Shape { setup: PUBLISHED, ..large(MAX_VALUE, 0) }),
+    ("100kb-sets", "100 KB, 10% sets", large(100_000, 10)),
+    ("180kb-sets", "180 KB, 10% sets", large(180_000, 10)),
+    ("1mb-sets", "1 MB, 10% sets", large(MAX_VALUE, 10)),
+    ("tight-sets", "180 KB, 10% sets, with little free memory", Shape { setup: Setup::with_memory(256), ..large(180_000, 10) }),
+    ("half-sets", "180 KB, 50% sets", large(180_000, 50)),
+];
+
+const ROUTED: Setup = Setup { routes: 1, ..ROOMY };
+const PUBLISHED: Setup = Setup { gateway: true, ..ROUTED };
 const TLS: Setup = Setup { transport: Transport::Tls, ..ROOMY };
 const UNIX: Setup = Setup { transport: Transport::Unix, ..ROOMY };
 const CROWDED: Setup = Setup { max_connections: 16_000, ..ROOMY };
@@ -85,10 +103,11 @@ const WIDE: &[(&str, &str, Shape)] = &[
     ("hot-key", "one key", Shape { keys: 1, ..PIPELINE }),
     ("routed", "every key on a route", Shape { setup: ROUTED, ..PIPELINE }),
     ("routed-multiget", "the same, 32 keys a get", Shape { setup: ROUTED, ..MULTI_GET }),
+    ("unrouted-sets", "sets only, no routes", Shape { mix: Mix::Sets(100), ..PIPELINE }),
+    ("1000-routes", "sets only, 1,000 routes", Shape { setup: Setup { routes: 1000, ..ROOMY }, mix: Mix::Sets(100), ..PIPELINE }),
     ("resize", "50% sets, each 20 to 300 B", Shape { mix: Mix::Sets(50), sizes: 20..=300, ..PIPELINE }),
     ("new-keys", "sets of new keys only, -m 64", Shape { mix: Mix::NewKeys, ..EVICTING }),
     ("4kb", "4 KB values", Shape { keys: 100_000, sizes: 4_000..=4_000, ..PIPELINE }),
-    ("1mb", "1 MB values, one request in flight", large(MAX_VALUE, 200, 8)),
     ("tls", "TLS", Shape { setup: TLS, ..PIPELINE }),
     ("tls-single", "TLS, one request in flight", Shape { setup: TLS, ..SINGLE }),
     ("unix", "Unix socket", Shape { setup: UNIX, ..PIPELINE }),
@@ -175,7 +194,10 @@ impl<'a> Runner<'a> {
     fn take_turn(&mut self, length: Duration) -> Result<()> {
         self.server.resume()?;
         let Shape { connections, protocol, ref sizes, .. } = *self.shape;
-        let mut load = Load::connect(&self.server.endpoint, connections, protocol, sizes.clone())?;
+        let Server { endpoint, gateway, .. } = &self.server;
+        let (endpoint, protocol) =
+            gateway.as_ref().map_or((endpoint, protocol), |gateway| (gateway, Protocol::Http));
+        let mut load = Load::connect(endpoint, connections, protocol, sizes.clone())?;
         self.drive(&mut load, WARM_UP)?;
         let turn = self.drive(&mut load, length)?;
         self.turns.push(turn);
@@ -210,6 +232,7 @@ fn compare(contenders: &Contenders, shape: &Shape, rounds: u8, length: Duration)
 pub fn run(report: &mut Report, contenders: &Contenders, rounds: u8, length: Duration) {
     let groups = [
         ("main", "Speed (1M keys of 20 B, 100 B values, 10% sets, unless stated)", MAIN),
+        ("large", "Large values (200 MB of them, 16 connections, one request in flight)", LARGE),
         ("wide", "Other shapes (as main/pipeline, unless stated)", WIDE),
         ("scale", "Growing tenfold (as main/pipeline)", SCALE),
     ];
