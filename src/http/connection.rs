@@ -73,7 +73,7 @@ async fn converse(site: &impl Site, mut stream: Watched<'_>) -> io::Result<()> {
             let Ok(first) = stream.read_u8().await else { return Ok(()) };
             stream.unread = vec![first].into();
         }
-        let _buffers = site.cache().memory().clients.charge(BUFFERS);
+        let _buffers = site.cache().memory().overhead.charge(BUFFERS);
         site.cache().store().make_room_in_flight(Time::now());
         let mut http = Box::new(
             http1::Builder::new()

@@ -103,7 +103,17 @@ impl Budget {
     #[inline]
     pub(super) fn used(&self) -> usize {
         self.held(Purpose::Items)
-            + (self.held(Purpose::Overhead) + self.in_flight()).min(self.ceiling() / 16 * 15)
+            + (self.held(Purpose::Overhead) + self.in_flight()).min(self.most_displaced())
+    }
+
+    #[inline]
+    fn most_displaced(&self) -> usize {
+        self.ceiling() / 16 * 15
+    }
+
+    /// Whether evicting items can make up for `bytes` more in flight, whatever the room.
+    pub(super) fn can_displace(&self, bytes: usize) -> bool {
+        self.evicts && self.held(Purpose::Overhead) + self.in_flight() + bytes <= self.most_displaced()
     }
 
     /// How many bytes may be in flight. Of free memory they leave an eighth of the limit, so that
@@ -183,19 +193,24 @@ impl Charge {
     #[inline]
     pub fn set(&mut self, bytes: usize) {
         if bytes != self.bytes {
-            self.change_to(bytes);
+            let grows = bytes > self.bytes;
+            self.count(bytes);
+            self.announce(grows);
         }
     }
 
-    fn change_to(&mut self, bytes: usize) {
+    fn count(&mut self, bytes: usize) {
         let Account { budget, purpose } = &self.account;
-        let grows = bytes > self.bytes;
         // Adding a difference that has wrapped subtracts it.
         let difference = bytes.wrapping_sub(std::mem::replace(&mut self.bytes, bytes));
         budget.held[*purpose as usize].fetch_add(difference, SeqCst);
         if let Some(lane) = &self.lane {
             lane.held.fetch_add(difference, SeqCst);
         }
+    }
+
+    fn announce(&self, grows: bool) {
+        let Account { budget, purpose } = &self.account;
         match purpose {
             Purpose::Items | Purpose::Overhead | Purpose::SetAside => {}
             _ if !grows => budget.queues.serve(budget),
@@ -204,11 +219,12 @@ impl Charge {
     }
 
     /// Charges `account` with `bytes` instead. The old bytes go first: counted twice, even for a
-    /// moment, they could make another thread evict.
+    /// moment, they could make another thread evict. Nobody is given their room in between.
     pub(super) fn move_to(&mut self, account: &Account, bytes: usize) {
-        self.set(0);
+        self.count(0);
         (self.account.purpose, self.lane) = (account.purpose, None);
         self.set(bytes);
+        account.budget.queues.serve(&account.budget);
     }
 }
 

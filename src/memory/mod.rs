@@ -22,7 +22,7 @@ pub use pages::{Lease, Pages};
 pub use pool::Block;
 use pool::{Extent, Pool};
 pub use prefetch::{CACHE_LINE, prefetch};
-pub use reserve::{Claimant, Reservation};
+pub use reserve::{Claimant, Order, Reservation};
 pub use value::{INLINE_LIMIT, Upload, Value, ValueRef, ValueWriter};
 
 /// The unit of segments and of the index.
@@ -38,7 +38,7 @@ pub struct Memory {
     pub budget: Arc<Budget>,
     /// Segments, stored large values, the index and the ghosts.
     pub items: Account,
-    /// TLS sessions and extra workers. They displace items, and are not in flight, since they stay.
+    /// TLS and HTTP sessions, and extra workers. They displace items, and are not in flight, since they stay.
     pub overhead: Account,
     /// In flight: queued loads, and values on their way in from an origin.
     pub loads: Account,

@@ -2,7 +2,8 @@
 //!
 //! A reservation covers the whole size at once, and nobody waits while holding one, so waiting cannot
 //! deadlock. Reservations wait in lanes, one for each claimant and size class. A lane must leave an
-//! eighth as much room free as it holds, so a crowd in one lane never stops another.
+//! eighth as much room free as it holds, so a crowd in one lane never stops another. Readers of large
+//! values ask for no room and can take all of it, so each lane is also sure of a little.
 
 use std::collections::VecDeque;
 use std::pin::Pin;
@@ -18,6 +19,8 @@ use super::{Account, Budget, Charge};
 /// The largest size in each class. Whatever is larger still forms one more.
 const SIZE_CLASSES: [usize; 4] = [32 << 10, 256 << 10, 2 << 20, 8 << 20];
 const PARTS_LEFT_FREE: usize = 8;
+/// A lane may hold one part in this many of the room, even when none is left.
+const ASSURED_PART: usize = 16;
 
 /// Someone who reserves: the cache port's clients together, or one backend.
 pub struct Claimant {
@@ -25,23 +28,34 @@ pub struct Claimant {
     lanes: [Arc<Lane>; SIZE_CLASSES.len() + 1],
 }
 
-#[derive(Default)]
+/// The order in which a lane's queue is served.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Order {
+    /// For loads. Replies leave in order, so a load that overtook another would hold room until that one had some.
+    OldestFirst,
+    /// The oldest and the newest by turns: nobody starves, and a newcomer need not outwait a crowd.
+    BothEnds,
+}
+
 pub(super) struct Lane {
     pub held: AtomicUsize,
+    order: Order,
     newest_is_next: AtomicBool,
 }
 
 impl Lane {
     fn has_room_for(&self, bytes: usize, budget: &Budget) -> bool {
-        let needed = bytes + (self.held.load(SeqCst) + bytes) / PARTS_LEFT_FREE;
+        let held = self.held.load(SeqCst) + bytes;
+        let is_assured = held <= budget.room() / ASSURED_PART && budget.can_displace(bytes);
         // A value that is too large for the room ever to hold is admitted when little else is in flight.
-        needed.min(budget.room() / 8 * 7) <= budget.room_left()
+        is_assured || (bytes + held / PARTS_LEFT_FREE).min(budget.room() / 8 * 7) <= budget.room_left()
     }
 }
 
 impl Claimant {
-    pub fn new(account: &Account) -> Claimant {
-        Claimant { account: account.clone(), lanes: Default::default() }
+    pub fn new(account: &Account, order: Order) -> Claimant {
+        let lane = |_| Arc::new(Lane { held: 0.into(), order, newest_is_next: false.into() });
+        Claimant { account: account.clone(), lanes: std::array::from_fn(lane) }
     }
 
     fn lane(&self, bytes: usize) -> &Arc<Lane> {
@@ -93,7 +107,6 @@ struct Queue {
 }
 
 impl Queue {
-    /// Serves the oldest and the newest by turns: nobody starves, and a newcomer need not outwait a crowd.
     fn grant(&mut self, budget: &Budget) -> Option<(Waiter, Charge)> {
         loop {
             let last = self.waiters.len().checked_sub(1)?;
@@ -102,7 +115,7 @@ impl Queue {
             if sender.is_closed() {
                 self.waiters.remove(next);
             } else if self.lane.has_room_for(bytes, budget) {
-                self.lane.newest_is_next.fetch_not(Relaxed);
+                self.lane.newest_is_next.fetch_xor(self.lane.order == Order::BothEnds, Relaxed);
                 let charge = self.account.charge_in(Some(self.lane.clone()), bytes);
                 return self.waiters.remove(next).map(|waiter| (waiter, charge));
             } else {
@@ -188,7 +201,7 @@ mod tests {
     #[test]
     fn neither_a_smaller_size_nor_another_claimant_waits_behind_a_crowd() {
         let (memory, _items) = full_cache();
-        let [crowd, other] = [(); 2].map(|()| Claimant::new(&memory.loads));
+        let [crowd, other] = [(); 2].map(|()| Claimant::new(&memory.loads, Order::OldestFirst));
         let (held, _waiting) = exhaust(&crowd, MIB);
         assert_eq!(held.len(), 28);
         assert!(crowd.reserve(100_000).now_or_never().is_some());
@@ -196,9 +209,30 @@ mod tests {
     }
 
     #[test]
+    fn readers_that_take_all_the_room_leave_a_little_to_each_lane() {
+        let (memory, _items) = full_cache();
+        let (claimant, mut read) =
+            (Claimant::new(&memory.loads, Order::OldestFirst), memory.clients.charge(40 * MIB));
+        assert_eq!(exhaust(&claimant, MIB).0.len(), 2);
+        read.set(60 * MIB);
+        assert!(claimant.try_reserve(MIB).is_none());
+    }
+
+    #[test]
+    fn bytes_that_change_hands_free_no_room() {
+        let (memory, _items) = full_cache();
+        let mut read = memory.loads.charge(20 * MIB);
+        let mut upload = Claimant::new(&memory.clients, Order::BothEnds).reserve(20 * MIB);
+        read.move_to(&memory.clients, 20 * MIB);
+        assert!((&mut upload).now_or_never().is_none());
+        read.move_to(&memory.items, 20 * MIB);
+        assert!(upload.now_or_never().is_some());
+    }
+
+    #[test]
     fn the_oldest_and_the_newest_alternate_and_those_who_left_are_skipped() {
         let (memory, _items) = full_cache();
-        let claimant = Claimant::new(&memory.clients);
+        let claimant = Claimant::new(&memory.clients, Order::BothEnds);
         let (mut held, first) = exhaust(&claimant, MIB);
         let mut queue: Vec<_> =
             [first].into_iter().chain((1..6).map(|_| claimant.reserve(MIB))).zip(0..).collect();
@@ -218,10 +252,11 @@ mod tests {
     #[test]
     fn a_value_as_large_as_the_room_goes_alone() {
         let (memory, _items) = full_cache();
-        let (claimant, _buffers) = (Claimant::new(&memory.clients), memory.clients.charge(MIB));
+        let (claimant, _buffers) =
+            (Claimant::new(&memory.clients, Order::BothEnds), memory.clients.charge(MIB));
         let (held, waiting) = exhaust(&claimant, 32 * MIB);
         assert_eq!(held.len(), 1);
-        assert!(claimant.try_reserve(MIB).is_none());
+        assert!(claimant.try_reserve(4 * MIB).is_none());
         drop((waiting, held));
         assert_eq!((memory.budget.in_flight(), memory.budget.is_wanted()), (MIB, false));
     }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::Error;
-use crate::memory::{Charge, Claimant, INLINE_LIMIT, Memory, Value, ValueWriter};
+use crate::memory::{Charge, Claimant, INLINE_LIMIT, Memory, Order, Value, ValueWriter};
 
 #[derive(Clone)]
 pub struct Room {
@@ -16,7 +16,7 @@ pub struct Room {
 impl Room {
     /// `evict` is called after each reservation, to bring memory back within its limit.
     pub fn new(memory: Arc<Memory>, max_size: usize, evict: impl Fn() + Send + Sync + 'static) -> Room {
-        let claimant = Arc::new(Claimant::new(&memory.loads));
+        let claimant = Arc::new(Claimant::new(&memory.loads, Order::OldestFirst));
         Room { memory, claimant, max_size, evict: Arc::new(evict) }
     }
 

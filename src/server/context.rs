@@ -11,7 +11,7 @@ use super::ServerOptions;
 use super::prefixes::Prefixes;
 use crate::cache::Cache;
 use crate::clock::Time;
-use crate::memory::Claimant;
+use crate::memory::{Claimant, Order};
 use crate::net::{Clients, Endpoint, Listener};
 use crate::security::Security;
 
@@ -46,7 +46,7 @@ impl Context {
     ) -> Context {
         Context {
             clients: Clients::new(options.max_connections),
-            claimant: Claimant::new(&cache.memory().clients),
+            claimant: Claimant::new(&cache.memory().clients, Order::BothEnds),
             security: ArcSwap::from_pointee(security),
             endpoints: listeners
                 .iter()

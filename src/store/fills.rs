@@ -24,7 +24,7 @@ use super::ticket::PageWatch;
 use super::versions::Version;
 use crate::clock::Time;
 use crate::command::Cas;
-use crate::memory::{Charge, Lease, Memory, Value};
+use crate::memory::{Charge, Memory, Value};
 
 /// Remembered absences, recent prefetches and failed refreshes: one of each for this many bytes of `-m`.
 const MEMORY_PER_NOTE: usize = 8 << 10;
@@ -362,8 +362,7 @@ impl Shard {
             None => self.next_cas(true, Cas::NONE),
         };
         let _tail = self.shared.memory.clients.charge(value.tail.capacity());
-        let _pages = value.pages.as_ref().map(Lease::new);
-        Some(Landing::Found(Loaded { value, flags, cas, fresh_until: routing.fresh_until, _pages, _tail }))
+        Some(Landing::Found(Loaded { value, flags, cas, fresh_until: routing.fresh_until, _tail }))
     }
 
     /// Gives a loaded record a new `ttl`, because its origin says that it has not changed.

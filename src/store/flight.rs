@@ -14,7 +14,7 @@ use super::routes::{RouteId, Rules};
 use super::versions::Version;
 use crate::clock::Time;
 use crate::command::{Cas, Item};
-use crate::memory::{Charge, Lease, Value};
+use crate::memory::{Charge, Value};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Purpose {
@@ -60,8 +60,8 @@ pub struct Loaded {
     pub flags: u32,
     pub cas: Cas,
     pub fresh_until: Time,
-    /// The value is in flight for as long as its slowest waiter takes.
-    pub(super) _pages: Option<Lease>,
+    /// Its pages count as an item until a reply takes them. If they counted as in flight, the later keys
+    /// of a `get` could fill the room that its first key is waiting for.
     pub(super) _tail: Charge,
 }
 

@@ -181,6 +181,42 @@ def test_a_slow_reader_of_a_deleted_object_stops_no_load(start_larder, connect, 
     assert reader.read(15_000_000) == files["film"]
 
 
+def test_readers_that_hold_all_the_room_stop_no_small_set_or_load(start_larder, connect, tmp_path):
+    (tmp_path / "posters").mkdir()
+    (tmp_path / "posters/a").write_bytes(poster(1))
+    wire, *readers = connect(start_larder("-I", "16m", config=directory(tmp_path) + route(wait="3s")), 4)
+    fill(wire, b"filler", 4000)
+    for n in range(3):
+        assert wire.set(f"film{n}", LARGE * 12) == b"STORED"
+    for n, reader in enumerate(readers):
+        assert narrow(reader).ask(f"get film{n}").startswith(b"VALUE")
+    assert wire.set("large", LARGE) == b"STORED"
+    assert wire.get("posters/a") == poster(1)
+    assert all(reader.read(12_000_000) == LARGE * 12 for reader in readers)
+
+
+def test_one_cold_get_may_be_larger_than_the_cache(start_larder, connect, tmp_path):
+    (tmp_path / "posters").mkdir()
+    keys = [f"posters/{n}" for n in range(150)]
+    for key in keys:
+        (tmp_path / key).write_bytes(LARGE)
+    [wire] = connect(start_larder(config=directory(tmp_path) + route()), 1)
+    fill(wire, b"filler", 4000)
+    assert list(wire.get_many(*keys).values()) == [LARGE] * len(keys)
+
+
+def test_browsers_that_keep_their_connections_leave_room_for_their_loads(start_larder, cleanup, tmp_path):
+    (tmp_path / "posters").mkdir()
+    larder = start_larder("-m", 16, config=directory(tmp_path) + route(publish=True), gateway=True)
+    fill(cleanup(larder.connect()), b"filler", 4000, 20 * MIB)
+    browsers = [cleanup(Wire((HOST, larder.gateway_port))) for _ in range(400)]
+    for n in range(len(browsers)):
+        (tmp_path / f"posters/{n}").write_bytes(poster(n))
+    for n, browser in enumerate(browsers):
+        browser.send(f"GET /posters/{n} HTTP/1.1\r\nHost: larder\r\n\r\n")
+    assert {browser.line() for browser in browsers} == {b"HTTP/1.1 200 OK"}
+
+
 @pytest.mark.parametrize("slow_loads", [2, 10])
 def test_one_backend_does_not_wait_behind_another(start_larder, connect, s3, tmp_path, slow_loads):
     s3.objects = {f"films/{n}": bytes(9 * MIB) for n in range(slow_loads)}
