@@ -15,6 +15,8 @@ pub struct BusyPoll {
     last: Option<usize>,
     /// The end of the window that is open.
     until: Option<Instant>,
+    /// How often the worker has looked in that window.
+    looks: u32,
     /// How many requests go unpolled after a window in which none came, and how many of those are left.
     pause: u32,
     pause_left: u32,
@@ -22,7 +24,7 @@ pub struct BusyPoll {
 
 impl BusyPoll {
     pub fn new(window: Duration) -> BusyPoll {
-        BusyPoll { window, last: None, until: None, pause: 0, pause_left: 0 }
+        BusyPoll { window, last: None, until: None, looks: 0, pause: 0, pause_left: 0 }
     }
 
     /// The clock is read only if it matters.
@@ -31,6 +33,7 @@ impl BusyPoll {
         if self.until.take_if(|until| *until <= now()).is_some() {
             self.back_off();
         }
+        self.looks = self.looks.saturating_add(1);
         self.until.is_some()
     }
 
@@ -46,12 +49,13 @@ impl BusyPoll {
         let now = (is_back && !self.window.is_zero()).then(now);
         match (self.until.take(), now) {
             (None, _) => {}
-            (Some(until), Some(now)) if now <= until => self.pause /= 2,
-            // Others came instead, or another process has had the core. A sleeper would have got it back.
+            (Some(until), Some(now)) if now <= until && self.looks > 1 => self.pause /= 2,
+            // Others came instead, or another process has had the core. If the request was there at the
+            // first look, that process was the client. In each case a sleeper would have done as well.
             _ => self.back_off(),
         }
         if let Some(now) = now {
-            self.until = (self.pause_left == 0).then(|| now + self.window);
+            (self.until, self.looks) = ((self.pause_left == 0).then(|| now + self.window), 0);
             self.pause_left = self.pause_left.saturating_sub(1);
         }
     }
@@ -88,6 +92,16 @@ mod tests {
         assert_eq!(polled(WINDOW, (0..10_000).map(|n| (n % 2, 20))), 0);
         assert!(polled(WINDOW, (0..10_000).map(|_| (0, 60))) < 50);
         assert!(polled(WINDOW, (0..10_000).map(|n| (n / 2 % 8, 20))) < 50);
+    }
+
+    #[test]
+    fn a_client_on_the_same_core_is_not_polled_for() {
+        let (mut poll, now) = (BusyPoll::new(WINDOW), Instant::now());
+        let was_polled_for = |_: &u32| {
+            poll.note_pass(&[0], || now);
+            poll.is_on(|| now)
+        };
+        assert!((0..10_000).filter(was_polled_for).count() < 50);
     }
 
     #[test]
