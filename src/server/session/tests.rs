@@ -206,7 +206,7 @@ fn a_line_that_outgrows_the_room_is_skipped_and_refused() {
     let mut driver = Driver::new();
     let line = format!("get{}\r\nmn\r\n", " key".repeat(300_000));
     assert_eq!(driver.ask(&line), "END\r\nMN\r\n");
-    let _crowd = driver.memory().clients.charge(55 * MIB);
+    let _crowd = driver.memory().clients.charge(59 * MIB);
     assert_eq!(driver.ask(&line), "SERVER_ERROR out of memory reading request\r\nMN\r\n");
 }
 
