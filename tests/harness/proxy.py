@@ -181,11 +181,12 @@ class Proxy:
                 length = await self._allowance(link, len(data))
                 if not length:
                     return
-                link.client.write(data[:length])
-                data = data[length:]
+                # A test reads these figures from another thread as soon as it has the bytes.
                 link.passed += length
                 link.waiting = False
                 self.bytes_from_origin += length
+                link.client.write(data[:length])
+                data = data[length:]
                 await link.client.drain()
 
     async def _allowance(self, link: _Link, wanted: int) -> int:
