@@ -1,8 +1,10 @@
 //! What clients can ask of one key, and what they get back, whatever the protocol.
 //!
-//! The protocols translate to and from these types. Their meaning is in `store::commands`.
+//! The protocols translate to and from these types. Their meaning is in `store::shard`.
 
-use crate::clock::{Time, Ttl};
+use std::time::Duration;
+
+use crate::clock::{Time, Ttl, unix_time};
 use crate::memory::ValueRef;
 
 pub const MAX_KEY: usize = 250;
@@ -32,6 +34,13 @@ pub fn number<T: TryFrom<u64>>(word: &[u8]) -> Option<T> {
 pub struct Cas(pub u64);
 
 impl Cas {
+    /// A token beyond all that an earlier process can have given out: 16 for each microsecond since 2026.
+    /// That stays under 2^53 until 2043, for clients that hold tokens in floating point.
+    pub fn from_clock() -> Cas {
+        const YEAR_2026: Duration = Duration::from_secs(1_767_225_600);
+        Cas(unix_time().saturating_sub(YEAR_2026).as_micros() as u64 * 16)
+    }
+
     /// No token. It matches nothing.
     pub const NONE: Cas = Cas(0);
 }

@@ -25,7 +25,7 @@ impl Cache {
         let pending = self.store.inspect(self.store.key(key), false, now, |entry| {
             facts.push(("cached", yes_no(entry.is_some())));
             let Some(entry) = entry else { return };
-            facts.push(("bytes", entry.item.value.len().to_string()));
+            facts.push(("bytes", entry.len.to_string()));
             facts.push(("ttl", seconds(entry.item.expires)));
             facts.push(("idle", entry.item.idle_seconds.to_string()));
             facts.push(("stale", yes_no(entry.item.stale || entry.item.expires <= now)));

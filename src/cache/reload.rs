@@ -65,6 +65,8 @@ impl Route {
                 groupings: self.state.groupings.clone(),
             }),
             writes: options.writes,
+            has_origin: true,
+            compress: None,
         }
     }
 }

@@ -69,14 +69,21 @@ impl Batch<'_> {
         let hashes = &plan.hashes;
         let all = u64::MAX.unbounded_shr((MAX_BATCH - hashes.len()) as u32);
         self.visit(hashes, all, |shard, hash, _| {
-            shard.index.prefetch(hash);
+            shard.items.prefetch_bucket(hash);
             false
         });
         let writes = |n: u32| plan.writes >> n & 1 == 1;
-        let deeper = self.visit(hashes, all, |shard, hash, n| shard.prefetch_record(hash, 0, writes(n)));
-        self.visit(hashes, deeper, |shard, hash, n| shard.prefetch_record(hash, 1, writes(n)));
+        let deeper =
+            self.visit(hashes, all, |shard, hash, n| shard.items.prefetch_record(hash, 0, writes(n)));
+        self.visit(hashes, deeper, |shard, hash, n| shard.items.prefetch_record(hash, 1, writes(n)));
+        if self.store.shared.versions.are_in_use() {
+            self.visit(hashes, all, |shard, hash, n| {
+                shard.items.prefetch_version(hash, (deeper >> n & 1) as usize);
+                false
+            });
+        }
         self.visit(hashes, plan.appends, |shard, hash, _| {
-            shard.prefetch_record_end(hash);
+            shard.items.prefetch_record_end(hash);
             false
         });
     }

@@ -3,25 +3,17 @@
 //! Everything here is synchronous and is given the time. Each shard has one mutex, and no thread
 //! ever holds two.
 
-mod ban;
 mod batch;
-mod commands;
+mod cleaner;
 mod counters;
-mod evict;
 mod fills;
-mod flight;
-mod ghost;
-mod index;
 mod inspect;
-mod log;
-mod policy;
-mod read;
-mod record;
+mod items;
 mod reload;
 mod routes;
+mod scope;
 mod shard;
 mod shared;
-mod sweep;
 mod ticket;
 mod versions;
 
@@ -30,22 +22,21 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
 use parking_lot::{Mutex, MutexGuard};
 
-pub use self::ban::Scope;
 pub use self::batch::{Batch, MAX_BATCH, Plan};
 pub use self::counters::{Counters, RouteCounters, Totals};
-pub use self::fills::Fetched;
-pub use self::flight::{Errands, Flight, Landing, Loaded, Purpose, Trigger};
-pub use self::inspect::{Entry, ListCursor, Pending};
-pub use self::policy::Policy;
-pub use self::record::Source;
-pub use self::routes::{Prefetches, RouteId, RouteTable, Rules, Watch, Writes};
+pub use self::fills::{Errands, Fetched, Flight, Landing, Loaded, Purpose, Trigger};
+pub use self::inspect::{ListCursor, Pending};
+use self::items::Thrift;
+pub use self::items::{Entry, Policy};
+pub use self::routes::{Prefetches, RouteId, RouteTable, Rules, Source, Watch, Writes};
+pub use self::scope::Scope;
+pub use self::shard::Preloaded;
 use self::shard::Shard;
 use self::shared::Shared;
 pub use self::shared::Stamp;
-use self::sweep::Thrift;
-pub use self::ticket::{PageTicket, Preloaded};
+pub use self::ticket::PageTicket;
 use crate::clock::{Time, Ttl};
-use crate::command::{Command, Outcome, Read};
+use crate::command::{Cas, Command, Outcome, Read};
 use crate::groups::Group;
 use crate::memory::Memory;
 
@@ -69,8 +60,12 @@ pub struct StoreOptions {
     pub max_item: usize,
     /// `-C` turns it off.
     pub cas_enabled: bool,
+    /// Every token is greater than this.
+    pub cas_seed: Cas,
     /// Whether expired items go without being read. `-o no_lru_crawler` turns it off.
     pub sweep: bool,
+    /// `--compress`. A route can say otherwise.
+    pub compress: bool,
 }
 
 impl Default for StoreOptions {
@@ -81,7 +76,9 @@ impl Default for StoreOptions {
             policy: Policy::Lru,
             max_item: 1 << 20,
             cas_enabled: true,
+            cas_seed: Cas::NONE,
             sweep: true,
+            compress: false,
         }
     }
 }
@@ -108,7 +105,7 @@ pub struct Store {
     shared: Arc<Shared>,
     shards: Box<[Locked]>,
     /// Taken before a shard's lock, never after.
-    plan: Mutex<Vec<evict::Job>>,
+    plan: Mutex<Vec<cleaner::Job>>,
     /// When a delayed `flush_all` takes effect.
     flush_at: AtomicU32,
     flushing: Mutex<()>,
@@ -244,8 +241,8 @@ impl Store {
         let mut full = false;
         for shard in &self.shards {
             let mut shard = shard.lock();
-            if shard.bans.len() >= ban::MAX_BANS {
-                shard.sweep_step(now);
+            if shard.items.bans_are_full() {
+                shard.items.sweep_step(now);
                 full = true;
             }
         }
@@ -255,7 +252,7 @@ impl Store {
     /// `flush_all`: drops everything after `delay`, including what is written until then.
     pub fn flush(&self, delay: Ttl, now: Time) {
         self.flush_if_due(now);
-        self.shards[0].lock().counters.cmd_flush += 1;
+        self.shards[0].lock().tally().all.cmd_flush += 1;
         let _one_at_a_time = self.flushing.lock();
         if delay == Ttl::EXPIRED {
             self.ban(&Scope::Everything, now);
@@ -287,7 +284,7 @@ impl Store {
         let mut busy = self.memory().budget.lower_ceiling();
         for shard in &self.shards {
             let mut shard = shard.lock();
-            busy |= self.options().sweep && shard.tidy_step(Thrift::IDLE, now);
+            busy |= self.options().sweep && shard.items.tidy_step(Thrift::IDLE, now);
             MutexGuard::unlock_fair(shard);
         }
         self.make_room(0, now);

@@ -7,7 +7,6 @@ use std::time::Duration;
 
 use parking_lot::RwLock;
 
-use super::record::{Record, Routing, Source};
 use crate::clock::{Time, Ttl};
 use crate::groups::Grouping;
 use crate::template::Template;
@@ -26,10 +25,41 @@ impl RouteId {
     }
 }
 
+/// Where a routed value came from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Source {
+    Client,
+    Origin,
+    /// From the origin, by a prefetch that no read has used yet.
+    Prefetch,
+    /// The empty item of `mg N`.
+    Placeholder,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Routing {
+    pub route: RouteId,
+    pub source: Source,
+    /// When the load began, or the client wrote.
+    pub since: Time,
+    pub fresh_until: Time,
+}
+
+impl Routing {
+    #[inline]
+    pub fn is_loaded(&self) -> bool {
+        matches!(self.source, Source::Origin | Source::Prefetch)
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Rules {
     pub id: RouteId,
     pub key: Template,
+    /// A route without one is a family of plain keys: only `reserve` and `compress` apply to it.
+    pub has_origin: bool,
+    /// It overrides [`super::StoreOptions::compress`].
+    pub compress: Option<bool>,
     pub ttl: Duration,
     pub stale: Duration,
     pub missing_ttl: Option<Duration>,
@@ -72,6 +102,8 @@ impl Rules {
         Rules {
             id,
             key,
+            has_origin: true,
+            compress: None,
             ttl,
             stale: Duration::ZERO,
             missing_ttl: None,
@@ -83,6 +115,11 @@ impl Rules {
         }
     }
 
+    /// A named family of plain keys.
+    pub fn family(id: RouteId, key: Template) -> Rules {
+        Rules { has_origin: false, ..Rules::new(id, key, Duration::ZERO) }
+    }
+
     /// Whether what was current as of `since` may have changed without the route's feed telling.
     #[inline]
     pub(super) fn distrusts(&self, since: Time, now: Time) -> bool {
@@ -91,13 +128,10 @@ impl Rules {
     }
 
     /// The expiry of a loaded record if a client has brought it forward, or else never.
-    pub(super) fn client_expiry(&self, record: &Record) -> Time {
-        match record.routing() {
-            Some(routing) if routing.is_loaded() && record.expires() < self.latest_expiry(&routing) => {
-                record.expires()
-            }
-            _ => Time::NEVER,
-        }
+    pub(super) fn client_expiry(&self, routing: Option<Routing>, expires: Time) -> Time {
+        let is_early =
+            routing.is_some_and(|routing| routing.is_loaded() && expires < self.latest_expiry(&routing));
+        if is_early { expires } else { Time::NEVER }
     }
 
     /// The routing of a value that is current as of `since`.
@@ -185,6 +219,16 @@ impl RouteTable {
         if self.routes.is_empty() { None } else { self.search(key) }
     }
 
+    /// The key's route, if it has an origin.
+    #[inline]
+    pub(super) fn resolve_origin(&self, key: &[u8]) -> Option<&Rules> {
+        self.resolve(key).filter(|rules| rules.has_origin)
+    }
+
+    pub(super) fn origin_of(&self, key: &[u8]) -> RouteId {
+        self.resolve_origin(key).map_or(RouteId::NONE, |rules| rules.id)
+    }
+
     fn search(&self, key: &[u8]) -> Option<&Rules> {
         let (mut node, mut bytes, mut best) = (&self.prefixes, key.iter(), self.routes.len());
         loop {
@@ -205,6 +249,11 @@ impl RouteTable {
     #[inline]
     pub(super) fn with_lead(&self, id: RouteId) -> Option<(&Arc<Rules>, Ttl)> {
         self.by_id.get(id.index()).copied().flatten().map(|(position, lead)| (&self.routes[position], lead))
+    }
+
+    /// The routes that have no origin.
+    pub(super) fn families(&self) -> impl Iterator<Item = RouteId> {
+        self.routes.iter().filter(|rules| !rules.has_origin).map(|rules| rules.id)
     }
 
     pub(super) fn id_limit(&self) -> usize {

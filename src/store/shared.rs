@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::StoreOptions;
-use super::policy::{Balance, Policy};
+use super::items::{Balance, Policy};
 use super::routes::Rules;
 use super::versions::{Version, Versions};
 use crate::memory::Memory;

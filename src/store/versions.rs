@@ -12,7 +12,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::routes::{RouteId, Rules};
 use crate::groups::{Group, MOST_GROUPINGS};
-use crate::memory::{Charge, Memory};
+use crate::memory::{Charge, Memory, prefetch};
 
 /// One counter for each of this many bytes of `-m`, so that the table takes a 64th of it at most.
 const MEMORY_PER_COUNTER: usize = 256;
@@ -66,6 +66,19 @@ impl Versions {
     #[inline]
     pub fn is_current(&self, version: Option<Version>) -> bool {
         version.is_none_or(|version| self.sum(version.counters) == version.sum)
+    }
+
+    /// Whether any route has groups.
+    #[inline]
+    pub fn are_in_use(&self) -> bool {
+        self.0.get().is_some()
+    }
+
+    #[inline]
+    pub fn prefetch(&self, version: Option<Version>) {
+        if let Some((version, (counters, _))) = version.zip(self.0.get()) {
+            version.counters.iter().for_each(|&position| prefetch(&counters[position as usize], 0));
+        }
     }
 
     #[inline]

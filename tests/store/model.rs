@@ -241,7 +241,7 @@ impl Pair {
         while let Some(at) = cursor {
             cursor = self.store.list(at, self.now, |stored| {
                 let entry = self.entries.get(stored.key).expect("the store has what is gone");
-                assert!(stored.item.value.to_vec() == entry.value);
+                assert_eq!(stored.len, entry.value.len());
                 assert_eq!((stored.item.flags, stored.item.expires), (entry.flags, entry.expires));
                 listed += 1;
             });

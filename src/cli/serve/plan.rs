@@ -7,6 +7,7 @@ use itertools::Itertools;
 
 use super::extended::Extended;
 use super::flags::Flags;
+use crate::command::Cas;
 use crate::config::address::{Address, Endpoint, Listen, ListenTls};
 use crate::config::{Config, Settings};
 use crate::document::Variables;
@@ -76,7 +77,9 @@ impl Plan {
             policy: settings.eviction.unwrap_or(Policy::Lru),
             max_item: flags.max_item_size,
             cas_enabled: !flags.disable_cas,
+            cas_seed: Cas::from_clock(),
             sweep: !extended.no_sweep,
+            compress: false,
         };
         ensure!(
             store.max_item <= store.memory / 2,

@@ -117,7 +117,7 @@ impl Session {
 
 fn write_entry(lines: &mut Vec<u8>, format: Format, entry: &Entry<'_>, now: Time) -> std::io::Result<()> {
     let (key, item) = (entry.key, &entry.item);
-    let (len, left) = (item.value.len(), item.expires.seconds_left(now).map(i64::from));
+    let (len, left) = (entry.len, item.expires.seconds_left(now).map(i64::from));
     let unix_expiry = || left.map(|left| unix_time().as_secs() as i64 + left);
     match format {
         Format::Keys => write!(lines, "KEY {} {len} {}\r\n", escaped(key), left.unwrap_or(-1)),

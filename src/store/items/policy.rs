@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 
 use super::ghost::{Ghost, Wanted};
 use super::record::MAX_HITS;
-use super::shared::{Odometer, STAMPS_PER_TURNOVER, Stamp};
+use crate::store::shared::{Odometer, STAMPS_PER_TURNOVER, Stamp};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Policy {

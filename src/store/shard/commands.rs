@@ -3,48 +3,58 @@
 //! These act on memory alone, exactly as in memcached. Each cancels the key's load if it succeeds,
 //! and also if it finds no key: a client that updates only what is cached has changed the origin.
 
-use super::Key;
-use super::log::Location;
-use super::record::{Attributes, Draft, Source};
-use super::routes::Writes;
-use super::shard::Shard;
-use super::shared::Space;
+use super::Shard;
 use crate::clock::{Time, Ttl};
 use crate::command::{Cas, Count, Delete, Mode, Outcome, Write, item_size, number};
-use crate::memory::{Value, ValueRef, ValueWriter};
+use crate::memory::ValueRef;
+use crate::store::Key;
+use crate::store::items::{Attributes, Location};
+use crate::store::routes::{Source, Writes};
+use crate::store::shared::Space;
 
 impl Shard {
     /// The attributes of a value that a client has just written.
     #[inline]
     pub(super) fn written(&self, key: Key<'_>, source: Source, ttl: Ttl, now: Time) -> Attributes<'static> {
-        let rules = self.routes.resolve(key.bytes);
-        let routing = rules.map(|rules| rules.routing(source, now));
-        let version = rules.and_then(|rules| self.shared.version_of(rules, key.bytes));
-        let expires = now.after(ttl).min(routing.map_or(Time::NEVER, |routing| routing.fresh_until));
-        Attributes { expires, routing, version, ..Attributes::default() }
+        let plain = Attributes { expires: now.after(ttl), ..Attributes::default() };
+        match self.routes.resolve(key.bytes) {
+            None => plain,
+            Some(rules) if !rules.has_origin => Attributes { family: rules.id, ..plain },
+            Some(rules) => {
+                let (routing, version) =
+                    (rules.routing(source, now), self.shared.version_of(rules, key.bytes));
+                Attributes {
+                    expires: plain.expires.min(routing.fresh_until),
+                    routing: Some(routing),
+                    version,
+                    ..plain
+                }
+            }
+        }
     }
 
     /// The attributes of a value that a client has derived from the one at `at`. It stays as old.
     #[inline(always)]
     fn derived(&mut self, at: Location, wants_cas: bool, chosen: Cas) -> Attributes<'static> {
-        let old = self.log.record(at).attributes();
+        let old = self.items.record(at).attributes();
         let mut new = Attributes {
             flags: old.flags,
             routing: old.routing,
+            family: old.family,
             version: old.version,
             ..Attributes::default()
         };
         if let Some(routing) = &mut new.routing {
             routing.source = Source::Client;
         }
-        new.expires = self.bounded(old.expires, &new);
-        new.cas = self.next_cas(wants_cas || old.cas != Cas::NONE, chosen);
+        new.expires = self.items.bounded(old.expires, &new);
+        new.cas = self.items.next_cas(wants_cas || old.cas != Cas::NONE, chosen);
         new
     }
 
     #[inline]
     fn cas_at(&self, at: Location) -> Cas {
-        self.log.record(at).cas()
+        self.items.record(at).cas()
     }
 
     #[inline]
@@ -53,34 +63,32 @@ impl Shard {
     }
 
     #[inline]
-    pub(super) fn write(&mut self, key: Key<'_>, write: &Write<'_>, now: Time) -> Outcome<'static> {
-        self.counters.cmd_set += 1;
-        let old = self.find_fresh(key, now);
+    pub fn write(&mut self, key: Key<'_>, write: &Write<'_>, now: Time) -> Outcome<'static> {
+        self.tally.all.cmd_set += 1;
+        let old = self.items.find_fresh(key, now);
         let extends = matches!(write.mode, Mode::Append | Mode::Prepend);
         let mut outdated = None;
         match (old, write.compare) {
             (None, Some(_)) if !extends => {
-                self.counters.cas_misses += 1;
-                self.fills.cancel(key, &self.routes);
+                self.tally.all.cas_misses += 1;
+                self.fills.cancel(key);
                 return Outcome::NotFound;
             }
             (Some(at), Some(cas)) => {
                 if write.accept_older && !extends && cas < self.cas_at(at) {
-                    outdated = Some(self.log.record(at).attributes());
+                    outdated = Some(self.items.record(at).attributes());
                 } else if self.conflicts(at, write.compare) {
-                    self.counters.cas_badval += 1;
+                    self.tally.all.cas_badval += 1;
                     return Outcome::Exists;
                 }
-                self.counters.cas_hits += 1;
+                self.tally.all.cas_hits += 1;
             }
             (Some(at), None) if write.mode == Mode::Add => {
-                // As in memcached, a lock that others keep asking for is kept.
-                let record = self.log.record_mut(at);
-                record.set_hits(record.hits().max(1));
+                self.items.note_refused_add(at);
                 return Outcome::NotStored;
             }
             (None, _) if write.mode == Mode::Replace || (extends && !write.vivify) => {
-                self.fills.cancel(key, &self.routes);
+                self.fills.cancel(key);
                 return Outcome::NotStored;
             }
             _ => {}
@@ -92,72 +100,46 @@ impl Shard {
         let mut attributes = self.written(key, Source::Client, write.ttl, now);
         attributes.flags = write.flags;
         let had_cas = old.is_some_and(|at| self.cas_at(at) != Cas::NONE);
-        attributes.cas = self.next_cas(write.wants_cas || had_cas, write.new_cas);
+        attributes.cas = self.items.next_cas(write.wants_cas || had_cas, write.new_cas);
         if let Some(outdated) = outdated {
-            attributes.expires = self.bounded(outdated.expires, &attributes);
+            attributes.expires = self.items.bounded(outdated.expires, &attributes);
             (attributes.stale, attributes.won) = (true, outdated.won);
         }
         if self.shared.space() == Space::Exhausted
-            && !old.is_some_and(|at| self.fits_in_place(key, at, write.value, &attributes))
+            && !old.is_some_and(|at| self.items.fits_in_place(key, at, write.value, &attributes))
         {
             return self.refuse_for_memory(key, write.always_replaces(), now);
         }
-        self.fills.cancel(key, &self.routes);
-        self.counters.total_items += 1;
-        self.put(key, old, write.value, &attributes, now);
+        self.fills.cancel(key);
+        self.tally.all.total_items += 1;
+        self.items.put(key, old, write.value, &attributes, now);
         self.settle_write(key, &attributes, now);
         Outcome::Stored { cas: attributes.cas, len: write.value.len() }
     }
 
-    fn fits_in_place(
-        &self,
-        key: Key<'_>,
-        at: Location,
-        value: ValueRef<'_>,
-        attributes: &Attributes<'_>,
-    ) -> bool {
-        let record = self.log.record(at);
-        let draft = Draft { key: key.bytes, tail: value.tail, pages: value.pages.map(|_| 0), attributes };
-        draft.size() == record.size() && value.len() <= self.log.value(record).len()
-    }
-
     fn extend(&mut self, key: Key<'_>, at: Location, write: &Write<'_>, now: Time) -> Outcome<'static> {
-        let record = self.log.record(at);
-        let len = self.log.value(record).len() + write.value.len();
-        let only_tail_grows =
-            write.mode == Mode::Append && self.log.value(record).tail_takes(write.value.len());
+        let record = self.items.record(at);
+        let len = self.items.value_len(at) + write.value.len();
         if item_size(key.bytes.len(), len, record.flags()) > self.shared.options.max_item {
             return Outcome::NotStored;
         } else if self.shared.space() == Space::Exhausted {
-            self.counters.store_no_memory += 1;
+            self.tally.all.store_no_memory += 1;
             return Outcome::OutOfMemory;
         }
         let attributes = self.derived(at, write.wants_cas, write.new_cas);
-        self.fills.cancel(key, &self.routes);
-        self.counters.total_items += 1;
-        if only_tail_grows {
-            self.extend_tail(key, at, write.value.tail, &attributes, now);
-            self.settle_write(key, &attributes, now);
-            return Outcome::Stored { cas: attributes.cas, len };
+        self.fills.cancel(key);
+        self.tally.all.total_items += 1;
+        if write.mode == Mode::Append {
+            self.items.append(key, at, write.value, &attributes, now);
+        } else {
+            self.items.prepend(key, at, write.value, &attributes, now);
         }
-        let memory = self.shared.memory.clone();
-        self.rewrite(key, at, &attributes, now, |old| {
-            if write.mode == Mode::Append {
-                let mut writer = ValueWriter::resume(&memory, old);
-                writer.push_value(write.value);
-                return writer.finish();
-            }
-            let mut writer = ValueWriter::new(&memory, memory.items.charge(0));
-            writer.push_value(write.value);
-            writer.absorb(old);
-            writer.finish()
-        });
         self.settle_write(key, &attributes, now);
         Outcome::Stored { cas: attributes.cas, len }
     }
 
-    pub(super) fn refuse_too_large(&mut self, key: Key<'_>, evict: bool, now: Time) -> Outcome<'static> {
-        self.counters.store_too_large += 1;
+    pub fn refuse_too_large(&mut self, key: Key<'_>, evict: bool, now: Time) -> Outcome<'static> {
+        self.tally.all.store_too_large += 1;
         if evict {
             self.invalidate(key, now);
         }
@@ -174,8 +156,8 @@ impl Shard {
         }
     }
 
-    pub(super) fn refuse_for_memory(&mut self, key: Key<'_>, evict: bool, now: Time) -> Outcome<'static> {
-        self.counters.store_no_memory += 1;
+    pub fn refuse_for_memory(&mut self, key: Key<'_>, evict: bool, now: Time) -> Outcome<'static> {
+        self.tally.all.store_no_memory += 1;
         if evict {
             self.invalidate(key, now);
         }
@@ -183,36 +165,36 @@ impl Shard {
     }
 
     /// Drops a key's item, its load and its remembered absence.
-    pub(super) fn invalidate(&mut self, key: Key<'_>, now: Time) {
-        self.fills.cancel(key, &self.routes);
-        if let Ok(at) = self.find(key, now) {
-            self.remove(key.hash, at);
+    pub fn invalidate(&mut self, key: Key<'_>, now: Time) {
+        self.fills.cancel(key);
+        if let Ok(at) = self.items.find(key, now) {
+            self.items.remove(key.hash, at);
         }
     }
 
-    pub(super) fn delete(&mut self, key: Key<'_>, delete: &Delete, now: Time) -> Outcome<'static> {
-        let found = self.find_fresh(key, now);
+    pub fn delete(&mut self, key: Key<'_>, delete: &Delete, now: Time) -> Outcome<'static> {
+        let found = self.items.find_fresh(key, now);
         if found.is_some_and(|at| self.conflicts(at, delete.compare)) {
-            self.counters.delete_misses += 1;
+            self.tally.all.delete_misses += 1;
             return Outcome::Exists;
         }
-        self.fills.cancel(key, &self.routes);
+        self.fills.cancel(key);
         let Some(at) = found else {
-            self.counters.delete_misses += 1;
+            self.tally.all.delete_misses += 1;
             return Outcome::NotFound;
         };
-        self.counters.delete_hits += 1;
+        self.tally.all.delete_hits += 1;
         if !delete.mark_stale && !delete.empty {
-            self.remove(key.hash, at);
+            self.items.remove(key.hash, at);
             return Outcome::Deleted;
         }
         let mut attributes = self.derived(at, true, delete.new_cas);
         attributes.stale = delete.mark_stale;
         if let Some(ttl) = delete.ttl.or(delete.empty.then_some(Ttl::FOREVER)) {
-            attributes.expires = self.bounded(now.after(ttl), &attributes);
+            attributes.expires = self.items.bounded(now.after(ttl), &attributes);
         }
         if delete.empty {
-            self.put(
+            self.items.put(
                 key,
                 Some(at),
                 ValueRef::default(),
@@ -221,28 +203,27 @@ impl Shard {
             );
             self.settle_write(key, &attributes, now);
         } else {
-            let record = self.log.record(at);
+            let record = self.items.record(at);
             attributes.fetched = record.fetched();
             // A placeholder stays one.
             attributes.routing =
                 record.routing().filter(|old| old.source == Source::Placeholder).or(attributes.routing);
-            self.rewrite(key, at, &attributes, now, |value: Value| value);
+            self.items.restate(key, at, &attributes, now);
         }
         Outcome::Deleted
     }
 
-    pub(super) fn count(&mut self, key: Key<'_>, count: &Count, now: Time) -> Outcome<'static> {
-        let old = self.find_fresh(key, now);
+    pub fn count(&mut self, key: Key<'_>, count: &Count, now: Time) -> Outcome<'static> {
+        let old = self.items.find_fresh(key, now);
         let (value, mut attributes) = if let Some(at) = old {
-            let stored = self.log.value(self.log.record(at));
             // memcached finds an empty value non-numeric before it compares tokens.
-            if !stored.is_empty() && self.conflicts(at, count.compare) {
+            if self.items.value_len(at) > 0 && self.conflicts(at, count.compare) {
                 return Outcome::Exists;
             }
-            let Some(number) = stored_number(stored) else {
+            let Some(number) = self.items.read_value(at, stored_number) else {
                 return Outcome::NotNumeric;
             };
-            *if count.down { &mut self.counters.decr_hits } else { &mut self.counters.incr_hits } += 1;
+            *if count.down { &mut self.tally.all.decr_hits } else { &mut self.tally.all.incr_hits } += 1;
             let value = if count.down {
                 number.saturating_sub(count.delta)
             } else {
@@ -251,28 +232,32 @@ impl Shard {
             (value, self.derived(at, count.wants_cas, count.new_cas))
         } else {
             let Some((initial, ttl)) = count.create else {
-                *if count.down { &mut self.counters.decr_misses } else { &mut self.counters.incr_misses } +=
-                    1;
-                self.fills.cancel(key, &self.routes);
+                *if count.down {
+                    &mut self.tally.all.decr_misses
+                } else {
+                    &mut self.tally.all.incr_misses
+                } += 1;
+                self.fills.cancel(key);
                 return Outcome::NotFound;
             };
             if self.shared.space() == Space::Exhausted {
-                self.counters.store_no_memory += 1;
+                self.tally.all.store_no_memory += 1;
                 return Outcome::OutOfMemory;
             }
-            self.counters.total_items += 1;
-            let cas = self.next_cas(count.wants_cas, count.new_cas);
+            self.tally.all.total_items += 1;
+            let cas = self.items.next_cas(count.wants_cas, count.new_cas);
             (initial, Attributes { cas, ..self.written(key, Source::Client, ttl, now) })
         };
         let expired_before = attributes.expires;
         if let Some(ttl) = count.touch.filter(|_| old.is_some()) {
-            attributes.expires = self.bounded(now.after(ttl), &attributes);
+            attributes.expires = self.items.bounded(now.after(ttl), &attributes);
         }
-        self.fills.cancel(key, &self.routes);
-        let at = self.put(key, old, itoa::Buffer::new().format(value).as_bytes().into(), &attributes, now);
+        self.fills.cancel(key);
+        let at =
+            self.items.put(key, old, itoa::Buffer::new().format(value).as_bytes().into(), &attributes, now);
         if old.is_some() {
             // A counter is read by being counted.
-            self.log.record_mut(at).note_use(now);
+            self.items.note_use(at, now);
         }
         self.settle_write(key, &attributes, now);
         Outcome::Counted { value, cas: attributes.cas, expires: attributes.expires, expired_before }

@@ -2,16 +2,15 @@
 
 use std::sync::Arc;
 
-use super::Key;
-use super::flight::{Errands, Flight, Landing, Purpose};
-use super::log::Location;
-use super::record::{Attributes, Mark, Record, Routing, Source};
-use super::routes::Prefetches;
-use super::shard::{Miss, Shard};
-use super::shared::Space;
+use super::Shard;
 use crate::clock::{Time, Ttl};
-use crate::command::{Cas, Item, Outcome, Read, Recache};
+use crate::command::{Item, Outcome, Read, Recache};
 use crate::memory::ValueRef;
+use crate::store::Key;
+use crate::store::fills::{Errands, Flight, Landing, Purpose};
+use crate::store::items::{Attributes, Location, Mark, Miss, Record};
+use crate::store::routes::{Prefetches, RouteId, Routing, Source};
+use crate::store::shared::Space;
 
 /// What a record that was found means for a read.
 enum Verdict {
@@ -31,7 +30,7 @@ fn is_value(record: &Record, routing: &Routing, read: &Read) -> bool {
 impl Shard {
     /// Answers through `reply`, or returns the load to wait for.
     #[inline]
-    pub(super) fn read(
+    pub fn read(
         &mut self,
         key: Key<'_>,
         read: &Read,
@@ -39,20 +38,24 @@ impl Shard {
         errands: &mut Errands,
         reply: impl FnOnce(Outcome<'_>),
     ) -> Option<Arc<Flight>> {
-        let miss = match self.find(key, now) {
+        let miss = match self.items.find(key, now) {
             Ok(at) => {
-                let routing = self.log.record(at).routing();
-                let verdict = match routing {
-                    None => Verdict::Hit,
+                let record = self.items.record(at);
+                let verdict = match record.routing() {
+                    None if record.route() == RouteId::NONE => Verdict::Hit,
+                    None => {
+                        self.tally.route(record.route()).hits += 1;
+                        Verdict::Hit
+                    }
                     Some(routing) => self.routed_hit(key, at, routing, read, now, errands),
                 };
                 if let Verdict::Revalidating(flight) = verdict {
                     return Some(flight);
                 } else if matches!(verdict, Verdict::Hit) {
                     *if read.touch.is_some() {
-                        &mut self.counters.touch_hits
+                        &mut self.tally.all.touch_hits
                     } else {
-                        &mut self.counters.get_hits
+                        &mut self.tally.all.get_hits
                     } += 1;
                     self.serve(key, at, read, now, reply);
                     return None;
@@ -80,7 +83,7 @@ impl Shard {
         errands: &mut Errands,
     ) -> Verdict {
         let Some((rules, lead)) = self.routes.with_lead(routing.route) else { return Verdict::NoValue };
-        if !is_value(self.log.record(at), &routing, read) {
+        if !is_value(self.items.record(at), &routing, read) {
             return Verdict::NoValue;
         }
         let prefetch = rules.prefetch;
@@ -88,15 +91,15 @@ impl Shard {
             && !self.fills.is_refresh_paused(key, now)
             && let Some(flight) = self.revalidate(key, at, routing.route, Purpose::Demand, now, errands)
         {
-            self.counters.get_misses += 1;
-            self.route_counters[routing.route.index()].misses += 1;
+            self.tally.all.get_misses += 1;
+            self.tally.route(routing.route).misses += 1;
             return Verdict::Revalidating(flight);
         }
-        let counters = &mut self.route_counters[routing.route.index()];
+        let counters = self.tally.route(routing.route);
         counters.hits += 1;
         if routing.source == Source::Prefetch {
             counters.prefetch_used += 1;
-            self.log.record_mut(at).set_routing(Routing { source: Source::Origin, ..routing });
+            self.items.set_routing(at, Routing { source: Source::Origin, ..routing });
         }
         if now.after(lead) >= routing.fresh_until && routing.is_loaded() {
             counters.stale_hits += u64::from(now >= routing.fresh_until);
@@ -116,35 +119,35 @@ impl Shard {
         now: Time,
         errands: &mut Errands,
     ) -> Option<Arc<Flight>> {
-        self.counters.get_expired += u64::from(miss == Miss::Expired);
-        self.counters.get_flushed += u64::from(miss == Miss::Flushed);
-        self.note_miss(key.hash);
-        let route = self.routes.resolve(key.bytes).map(|rules| rules.id);
+        self.tally.all.get_expired += u64::from(miss == Miss::Expired);
+        self.tally.all.get_flushed += u64::from(miss == Miss::Flushed);
+        self.items.note_miss(key.hash);
+        let rules = self.routes.resolve(key.bytes);
+        rules.inspect(|rules| self.tally.route(rules.id).misses += 1);
+        let route = rules.filter(|rules| rules.has_origin).map(|rules| rules.id);
         if read.touch.is_some() && !read.meta && route.is_none() {
-            self.counters.touch_misses += 1;
+            self.tally.all.touch_misses += 1;
         } else {
-            self.counters.get_misses += 1;
+            self.tally.all.get_misses += 1;
         }
-        let route = route?;
-        self.route_counters[route.index()].misses += 1;
-        self.board(key, route, Purpose::Demand, now, errands)
+        self.board(key, route?, Purpose::Demand, now, errands)
     }
 
     /// Answers a read that has no value: with a miss, or with the placeholder that `mg N` asks for.
     fn answer_miss(&mut self, key: Key<'_>, read: &Read, now: Time, reply: impl FnOnce(Outcome<'_>)) {
         let Some(ttl) = read.vivify else { return reply(Outcome::NotFound) };
-        if let Ok(at) = self.find(key, now) {
+        if let Ok(at) = self.items.find(key, now) {
             return self.serve(key, at, read, now, reply);
         } else if self.shared.space() == Space::Exhausted {
             return reply(Outcome::NotFound);
         }
-        let cas = self.next_cas(true, read.new_cas);
+        let cas = self.items.next_cas(true, read.new_cas);
         let attributes = Attributes { cas, won: true, ..self.written(key, Source::Placeholder, ttl, now) };
-        self.counters.total_items += 1;
-        let at = self.put(key, None, ValueRef::default(), &attributes, now);
-        reply(Outcome::Found(&Item { recache: Recache::ThisClient, ..self.item(at, now) }));
+        self.tally.all.total_items += 1;
+        let at = self.items.put(key, None, ValueRef::default(), &attributes, now);
+        reply(Outcome::Found(&Item { recache: Recache::ThisClient, ..self.items.describe(at, now) }));
         if !read.peek {
-            self.log.record_mut(at).note_use(now);
+            self.items.note_use(at, now);
         }
     }
 
@@ -157,19 +160,19 @@ impl Shard {
         now: Time,
         reply: impl FnOnce(Outcome<'_>),
     ) {
-        if read.wants_cas && self.log.record(at).cas() == Cas::NONE {
-            at = self.give_cas(key, at, now);
+        if read.wants_cas {
+            at = self.items.give_cas(key, at, now);
         }
         let before = read.touch.map(|ttl| {
-            let before = self.item(at, now).expires;
-            if now.after(ttl) < self.log.record(at).expires() {
+            let before = self.items.describe(at, now).expires;
+            if now.after(ttl) < self.items.record(at).expires() {
                 // A refresh that landed after the new expiry would bring the key back.
-                self.fills.cancel(key, &self.routes);
+                self.fills.cancel(key);
             }
-            self.set_expiry(at, now.after(ttl));
+            self.items.set_expiry(at, now.after(ttl));
             before
         });
-        let mut item = self.item(at, now);
+        let mut item = self.items.describe(at, now);
         item.expired_before = before.unwrap_or(item.expires);
         let running_out = |within: Ttl| {
             let expires = if read.recache_before_touch { item.expired_before } else { item.expires };
@@ -181,30 +184,20 @@ impl Shard {
         if wins {
             item.recache = Recache::ThisClient;
         }
-        reply(Outcome::Found(&item));
-        let record = self.log.record_mut(at);
+        self.items.read_value(
+            at,
+            #[inline(always)]
+            |value| reply(Outcome::Found(&Item { value, ..item })),
+        );
         if wins {
-            record.set(Mark::Won, true);
+            self.items.set_mark(at, Mark::Won, true);
         }
         if !read.peek {
-            record.note_use(now);
+            self.items.note_use(at, now);
         }
     }
 
-    /// Writes a record again with its first token.
-    #[cold]
-    pub(super) fn give_cas(&mut self, key: Key<'_>, at: Location, now: Time) -> Location {
-        let cas = self.next_cas(true, Cas::NONE);
-        if cas == Cas::NONE {
-            return at;
-        }
-        let record = self.log.record(at);
-        let (etag, idle) = (record.etag().to_vec(), record.idle_seconds(now));
-        let attributes = Attributes { cas, etag: &etag, ..record.attributes() };
-        self.rewrite(key, at, &attributes, now.minus_seconds(idle), |value| value)
-    }
-
-    pub(super) fn touch(
+    pub fn touch(
         &mut self,
         key: Key<'_>,
         ttl: Ttl,
@@ -214,18 +207,18 @@ impl Shard {
     ) {
         if ttl == Ttl::EXPIRED {
             // Some clients delete this way.
-            self.fills.cancel(key, &self.routes);
+            self.fills.cancel(key);
         }
-        let Ok(at) = self.find(key, now) else {
-            self.counters.touch_misses += 1;
+        let Ok(at) = self.items.find(key, now) else {
+            self.tally.all.touch_misses += 1;
             return reply(Outcome::NotFound);
         };
-        self.counters.touch_hits += 1;
+        self.tally.all.touch_hits += 1;
         self.serve(key, at, &Read { touch: Some(ttl), wants_cas, ..Read::default() }, now, reply);
     }
 
     /// Answers a read whose load failed or is late with the value that is cached, if there is one.
-    pub(super) fn read_cached(
+    pub fn read_cached(
         &mut self,
         key: Key<'_>,
         read: &Read,
@@ -234,12 +227,12 @@ impl Shard {
     ) -> bool {
         let answers =
             |record: &Record| record.routing().is_none_or(|routing| is_value(record, &routing, read));
-        let found = self.find(key, now).ok().filter(|&at| answers(self.log.record(at)));
+        let found = self.items.find(key, now).ok().filter(|&at| answers(self.items.record(at)));
         found.map(|at| self.serve(key, at, read, now, reply)).is_some()
     }
 
     /// Answers a read that waited for a load, which brought nothing if `landing` is `None`.
-    pub(super) fn finish_read(
+    pub fn finish_read(
         &mut self,
         key: Key<'_>,
         read: &Read,
@@ -250,9 +243,9 @@ impl Shard {
         let Some(Landing::Found(loaded)) = landing else { return self.answer_miss(key, read, now, reply) };
         // With `-C` no tokens differ, and any loaded value is this one or a newer.
         let is_it = |record: &Record| record.cas() == loaded.cas && record.is_loaded();
-        match self.find(key, now) {
+        match self.items.find(key, now) {
             // Touches and recache tokens act on the item, if it is still the one that was loaded.
-            Ok(at) if is_it(self.log.record(at)) => {
+            Ok(at) if is_it(self.items.record(at)) => {
                 self.serve(key, at, &Read { peek: true, ..*read }, now, reply);
             }
             _ => reply(Outcome::Found(&loaded.item())),

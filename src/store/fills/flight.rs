@@ -9,12 +9,16 @@ use std::task::{Poll, Waker};
 
 use parking_lot::Mutex;
 
-use super::Key;
-use super::routes::{RouteId, Rules};
-use super::versions::Version;
 use crate::clock::Time;
 use crate::command::{Cas, Item};
-use crate::memory::{Charge, Value};
+use crate::memory::{Charge, Memory, Value};
+use crate::store::Key;
+use crate::store::routes::{RouteId, Rules};
+use crate::store::shared::Shared;
+use crate::store::versions::Version;
+
+/// A flight, with its entries in the shard and in the queue, apart from its key.
+const FLIGHT_BYTES: usize = size_of::<Flight>() + 128;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Purpose {
@@ -30,22 +34,30 @@ pub enum Purpose {
 
 pub struct Flight {
     pub(super) key: Arc<[u8]>,
-    pub(super) hash: u64,
+    hash: u64,
     pub route: RouteId,
     /// As they were at the start, so that its readers are answered even if a reload removes the route.
-    pub(super) rules: Arc<Rules>,
+    rules: Arc<Rules>,
     pub purpose: Purpose,
     /// Before the origin was asked, so `ttl` counts from here.
-    pub(super) started: Time,
+    started: Time,
     /// From the same moment.
-    pub(super) version: Option<Version>,
-    pub(super) etag: Mutex<Option<String>>,
-    pub(super) wanted: AtomicBool,
-    pub(super) claimed: AtomicBool,
-    pub(super) landing: OnceLock<Landing>,
-    pub(super) wakers: Mutex<Vec<Waker>>,
+    version: Option<Version>,
+    etag: Mutex<Option<String>>,
+    wanted: AtomicBool,
+    claimed: AtomicBool,
+    landing: OnceLock<Landing>,
+    wakers: Mutex<Vec<Waker>>,
     /// It stays queued after its readers have given up, so it cannot be theirs to pay for.
-    pub(super) _charge: Charge,
+    _charge: Charge,
+}
+
+/// What an origin said of a key.
+pub enum Fetched {
+    Found { value: Value, etag: Option<String> },
+    Unchanged,
+    Absent,
+    Failed,
 }
 
 pub enum Landing {
@@ -62,10 +74,20 @@ pub struct Loaded {
     pub fresh_until: Time,
     /// Its pages count as an item until a reply takes them. If they counted as in flight, the later keys
     /// of a `get` could fill the room that its first key is waiting for.
-    pub(super) _tail: Charge,
+    _tail: Charge,
 }
 
 impl Loaded {
+    pub(in crate::store) fn new(
+        value: Value,
+        flags: u32,
+        cas: Cas,
+        fresh_until: Time,
+        memory: &Memory,
+    ) -> Loaded {
+        Loaded { _tail: memory.clients.charge(value.tail.capacity()), value, flags, cas, fresh_until }
+    }
+
     pub fn item(&self) -> Item<'_> {
         let (value, expires) = (self.value.as_ref(), self.fresh_until);
         Item { value, flags: self.flags, cas: self.cas, expires, expired_before: expires, ..Item::default() }
@@ -73,6 +95,57 @@ impl Loaded {
 }
 
 impl Flight {
+    pub(super) fn new(
+        key: Key<'_>,
+        rules: &Arc<Rules>,
+        purpose: Purpose,
+        shared: &Shared,
+        now: Time,
+    ) -> Flight {
+        Flight {
+            key: key.bytes.into(),
+            hash: key.hash,
+            route: rules.id,
+            rules: rules.clone(),
+            purpose,
+            started: now,
+            version: shared.version_of(rules, key.bytes),
+            etag: Default::default(),
+            wanted: (purpose == Purpose::Demand).into(),
+            claimed: false.into(),
+            landing: Default::default(),
+            wakers: Default::default(),
+            _charge: shared.memory.loads.charge(FLIGHT_BYTES + key.bytes.len()),
+        }
+    }
+
+    pub(in crate::store) fn rules(&self) -> &Arc<Rules> {
+        &self.rules
+    }
+
+    pub(in crate::store) fn started(&self) -> Time {
+        self.started
+    }
+
+    pub(in crate::store) fn version(&self) -> Option<Version> {
+        self.version
+    }
+
+    /// Notes that a read waits for it. Returns whether that read is the first.
+    pub(in crate::store) fn want(&self) -> bool {
+        !self.wanted.swap(true, Relaxed)
+    }
+
+    /// Lets it be claimed for another attempt.
+    pub(in crate::store) fn release(&self) {
+        self.claimed.store(false, Relaxed);
+    }
+
+    /// Has the load ask only whether the version with this ETag is still current.
+    pub(in crate::store) fn revalidate(&self, etag: &[u8]) {
+        *self.etag.lock() = str::from_utf8(etag).ok().filter(|etag| !etag.is_empty()).map(str::to_owned);
+    }
+
     pub fn key(&self) -> Key<'_> {
         Key { bytes: &self.key, hash: self.hash }
     }
@@ -111,7 +184,7 @@ impl Flight {
         std::future::poll_fn(|context| self.poll(context.waker())).await
     }
 
-    pub(super) fn land(&self, landing: Landing) {
+    pub(in crate::store) fn land(&self, landing: Landing) {
         let _ = self.landing.set(landing);
         std::mem::take(&mut *self.wakers.lock()).into_iter().for_each(Waker::wake);
     }

@@ -11,10 +11,10 @@ use bytemuck::TransparentWrapper;
 use super::index::Keys;
 use super::policy::Tier;
 use super::record::{FILLER_SIZES, Record};
-use super::routes::RouteId;
-use super::shared::{Shared, Stamp};
 use crate::clock::Time;
 use crate::memory::{BLOCK, Block, CACHE_LINE, Pages, ValueRef, prefetch};
+use crate::store::routes::RouteId;
+use crate::store::shared::{Shared, Stamp};
 
 pub type SegmentId = u16;
 

@@ -3,13 +3,13 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use super::ban::Scope;
+use super::Items;
 use super::index::Keys;
 use super::log::{Location, Queue, SegmentId};
 use super::record::MAX_RECORD;
-use super::shard::Shard;
 use crate::clock::Time;
 use crate::memory::BLOCK;
+use crate::store::scope::Scope;
 
 /// Records whose buckets are prefetched together.
 const STRIDE: usize = 32;
@@ -46,7 +46,7 @@ impl Thrift {
     pub const DESPERATE: Thrift = Thrift { parts: 1000, window: 32 };
 }
 
-impl Shard {
+impl Items {
     /// Calls `visit` with the hash of each live record from `start` to `end` that `select` picks,
     /// until it returns false. Returns the offset reached. `visit` must not free the segment.
     #[inline]
@@ -54,8 +54,8 @@ impl Shard {
         &mut self,
         segment: SegmentId,
         (mut start, end): (usize, usize),
-        mut select: impl FnMut(&Shard, Location) -> bool,
-        mut visit: impl FnMut(&mut Shard, Location, u64) -> bool,
+        mut select: impl FnMut(&Items, Location) -> bool,
+        mut visit: impl FnMut(&mut Items, Location, u64) -> bool,
     ) -> usize {
         while start < end {
             let (mut picked, mut count) = ([(Location(0), 0); STRIDE], 0);
@@ -87,8 +87,8 @@ impl Shard {
     pub(super) fn reclaim_if_lapsed(&mut self, at: Location, hash: u64, now: Time) -> Option<usize> {
         let record = self.log.record(at);
         self.lapsed(at, record, now)?;
-        self.counters.expired_unfetched += u64::from(!record.fetched());
-        self.counters.reclaimed += 1;
+        self.tally.all.expired_unfetched += u64::from(!record.fetched());
+        self.tally.all.reclaimed += 1;
         Some(self.unlink(hash, at))
     }
 
@@ -106,9 +106,8 @@ impl Shard {
     }
 
     /// Records a ban. Open segments are swept at once, so that they can go on being filled.
-    pub(super) fn ban(&mut self, scope: &Scope, now: Time) {
-        self.fills.cancel_all(scope, &self.routes);
-        self.bans.add(scope.clone());
+    pub fn ban(&mut self, scope: &Scope, now: Time) {
+        self.bans.add(scope);
         if !self.shared.options.sweep && matches!(scope, Scope::Everything) {
             // With `-o no_lru_crawler` flushed items stay until a read or an eviction meets them.
             return;
@@ -121,12 +120,17 @@ impl Shard {
         }
     }
 
-    pub(super) fn needs_sweep(&self, now: Time) -> bool {
-        self.lap.next > 0 || self.log.next_due <= now || self.bans.len() > 0
+    /// Whether another ban of a prefix should wait for the sweep.
+    pub fn bans_are_full(&self) -> bool {
+        self.bans.are_full()
+    }
+
+    pub fn needs_sweep(&self, now: Time) -> bool {
+        self.lap.next > 0 || self.log.next_due <= now || self.bans.are_pending()
     }
 
     /// Sweeps at most one segment.
-    pub(super) fn sweep_step(&mut self, now: Time) {
+    pub fn sweep_step(&mut self, now: Time) {
         if self.lap.next == 0 {
             self.lap.ban = self.bans.latest();
             self.log.next_due = Time::NEVER;
@@ -153,17 +157,17 @@ impl Shard {
     fn sweep(&mut self, id: SegmentId, now: Time) {
         let segment = self.log.segment(id);
         let mut expiries = Vec::new();
-        let has_lapsed = |shard: &Shard, at| {
-            let record = shard.log.record(at);
-            let lapsed = shard.lapsed(at, record, now).is_some();
+        let has_lapsed = |items: &Items, at| {
+            let record = items.log.record(at);
+            let lapsed = items.lapsed(at, record, now).is_some();
             if !lapsed && record.expires() != Time::NEVER {
                 // Pages come back record by record, so each large value is worth its own visit.
                 expiries.push((record.expires(), record.pages().is_some()));
             }
             lapsed
         };
-        self.walk(id, (segment.start, segment.end), has_lapsed, |shard, at, hash| {
-            shard.reclaim_if_lapsed(at, hash, now);
+        self.walk(id, (segment.start, segment.end), has_lapsed, |items, at, hash| {
+            items.reclaim_if_lapsed(at, hash, now);
             true
         });
         let latest_for =
@@ -179,17 +183,17 @@ impl Shard {
     }
 
     /// Frees memory without evicting, if it can. Returns whether there may be more to do.
-    pub(super) fn tidy_step(&mut self, thrift: Thrift, now: Time) -> bool {
+    pub fn tidy_step(&mut self, thrift: Thrift, now: Time) -> bool {
         self.needs_sweep(now).then(|| self.sweep_step(now)).is_some() || self.compact_step(thrift, now)
     }
 
     /// Rewrites a few neighbouring segments into fewer, if there are any with enough garbage.
-    pub(super) fn compact_step(&mut self, thrift: Thrift, now: Time) -> bool {
+    pub fn compact_step(&mut self, thrift: Thrift, now: Time) -> bool {
         self.find_garbage(thrift).map(|(queue, window)| self.compact(queue, window, now)).is_some()
     }
 
     /// A queue, and the positions in it that are worth compacting.
-    pub(super) fn find_garbage(&mut self, thrift: Thrift) -> Option<(usize, Range<usize>)> {
+    pub fn find_garbage(&mut self, thrift: Thrift) -> Option<(usize, Range<usize>)> {
         (0..self.log.queues.len()).find_map(|position| {
             let queue = &self.log.queues[position];
             // Neither the segment that is being evicted nor the one that is being filled is waste.
@@ -241,22 +245,22 @@ impl Shard {
                 source,
                 (segment.start, segment.end),
                 |_, _| true,
-                |shard, at, hash| {
-                    if shard.reclaim_if_lapsed(at, hash, now).is_none() {
-                        let record = shard.log.record(at);
-                        let (size, weight) = (record.size(), shard.log.weight(record));
-                        if packed.last().is_none_or(|&last| !shard.log.fits(last, size)) {
-                            packed.push(shard.log.open(queue, shard.bans.latest()));
+                |items, at, hash| {
+                    if items.reclaim_if_lapsed(at, hash, now).is_none() {
+                        let record = items.log.record(at);
+                        let (size, weight) = (record.size(), items.log.weight(record));
+                        if packed.last().is_none_or(|&last| !items.log.fits(last, size)) {
+                            packed.push(items.log.open(queue, items.bans.latest()));
                         }
-                        let stamp = shard.log.segment(source).stamp_at(at.offset()).0;
-                        let to = shard.log.claim(packed[packed.len() - 1], size, weight, stamp);
-                        shard.relocate(hash, at, to, weight);
+                        let stamp = items.log.segment(source).stamp_at(at.offset()).0;
+                        let to = items.log.claim(packed[packed.len() - 1], size, weight, stamp);
+                        items.relocate(hash, at, to, weight);
                     }
                     true
                 },
             );
             self.log.close(source);
-            self.counters.segments_compacted += 1;
+            self.tally.all.segments_compacted += 1;
         }
         for (position, id) in (window.start..).zip(packed) {
             self.log.queues[queue].segments.insert(position, id);

@@ -5,13 +5,9 @@
 //! garbage, and only then live records.
 
 use super::Store;
-use super::log::{Location, QueueId};
-use super::policy::{Candidate, Policy, Standing, Tier};
-use super::record::Mark;
+use super::items::{Policy, QueueAge, Thrift, Victim};
 use super::routes::RouteId;
-use super::shard::Shard;
 use super::shared::Stamp;
-use super::sweep::Thrift;
 use crate::clock::Time;
 use crate::memory::BLOCK;
 
@@ -27,15 +23,6 @@ pub enum Job {
     Sweep { shard: usize },
     Compact { shard: usize },
     Evict(Victim),
-}
-
-#[derive(Clone, Copy)]
-pub struct Victim {
-    shard: usize,
-    queue: QueueId,
-    oldest: Stamp,
-    /// Bytes that may go without cutting into a reserve.
-    spare: usize,
 }
 
 impl Store {
@@ -83,12 +70,12 @@ impl Store {
         let refuses = self.options().policy == Policy::Ttl;
         let shards = || 0..self.shards.len();
         if plan.is_empty() && (refuses || steps < PATIENT_STEPS) {
-            let due = shards().filter(|&shard| self.shards[shard].lock().needs_sweep(now));
+            let due = shards().filter(|&shard| self.shards[shard].lock().items.needs_sweep(now));
             plan.extend(due.map(|shard| Job::Sweep { shard }));
         }
         if plan.is_empty() {
-            let wasteful =
-                shards().filter(|&shard| self.shards[shard].lock().find_garbage(self.thrift()).is_some());
+            let wasteful = shards()
+                .filter(|&shard| self.shards[shard].lock().items.find_garbage(self.thrift()).is_some());
             plan.extend(wasteful.map(|shard| Job::Compact { shard }));
         }
         if plan.is_empty() && !refuses {
@@ -105,9 +92,9 @@ impl Store {
 
     fn run(&self, job: Job, merciful: bool, now: Time) {
         match job {
-            Job::Sweep { shard } => self.shards[shard].lock().sweep_step(now),
-            Job::Compact { shard } => _ = self.shards[shard].lock().compact_step(self.thrift(), now),
-            Job::Evict(victim) => self.shards[victim.shard].lock().evict_step(&victim, merciful, now),
+            Job::Sweep { shard } => self.shards[shard].lock().items.sweep_step(now),
+            Job::Compact { shard } => _ = self.shards[shard].lock().items.compact_step(self.thrift(), now),
+            Job::Evict(victim) => self.shards[victim.shard].lock().items.evict_step(&victim, merciful, now),
         }
     }
 
@@ -117,17 +104,13 @@ impl Store {
         let mut queues: Vec<(Victim, usize)> = Vec::new();
         let mut owners: Vec<(RouteId, isize)> = Vec::new();
         for (number, shard) in self.shards.iter().enumerate() {
-            let shard = shard.lock();
-            for queue in &shard.log.queues {
-                let Some(oldest) = shard.log.oldest(queue) else { continue };
-                queues.push((Victim { shard: number, queue: queue.id, oldest, spare: 0 }, queue.weight));
-                let owner = queue.id.owner;
-                let known = owners.iter().position(|&(other, _)| other == owner).unwrap_or_else(|| {
-                    owners
-                        .push((owner, -(shard.routes.get(owner).map_or(0, |rules| rules.reserve) as isize)));
+            for QueueAge { id, oldest, weight, reserve } in shard.lock().items.queue_ages() {
+                queues.push((Victim { shard: number, queue: id, oldest, spare: 0 }, weight));
+                let known = owners.iter().position(|&(other, _)| other == id.owner).unwrap_or_else(|| {
+                    owners.push((id.owner, -(reserve as isize)));
                     owners.len() - 1
                 });
-                owners[known].1 += queue.weight as isize;
+                owners[known].1 += weight as isize;
             }
         }
         for (victim, _) in &mut queues {
@@ -169,12 +152,12 @@ impl Store {
         // Twice the headroom, so that other writers' cleaning does not start on those records either.
         let wanted = bytes + 2 * self.headroom();
         while !self.memory().has_room_for(wanted) {
-            if self.shards.iter().any(|shard| shard.lock().tidy_step(self.thrift(), now)) {
+            if self.shards.iter().any(|shard| shard.lock().items.tidy_step(self.thrift(), now)) {
                 continue;
             } else if self.options().policy == Policy::Ttl {
                 return false;
             }
-            let owner = self.shards[0].lock().routes.owner(route);
+            let owner = self.shards[0].lock().routes().owner(route);
             let is_older = |victim: &Victim| (victim.oldest.wrapping_sub(stamp) as i32) < 0;
             match self.victims(|victim| victim.queue.owner != owner || is_older(victim)).pop() {
                 Some(victim) => self.run(Job::Evict(victim), true, now),
@@ -182,90 +165,5 @@ impl Store {
             }
         }
         true
-    }
-}
-
-impl Shard {
-    /// Walks the oldest records of a queue, evicting them or giving them another turn.
-    fn evict_step(&mut self, victim: &Victim, merciful: bool, now: Time) {
-        let queue = self.log.queue(victim.queue);
-        let Some(&id) = self.log.queues[queue].segments.front() else { return };
-        let start = self.log.segment(id).start;
-        let (stamp, end) = self.log.segment(id).stamp_at(start);
-        if stamp != victim.oldest {
-            return;
-        }
-        let (policy, mean_weight, tier) = (self.policy(), self.mean_weight(), victim.queue.tier);
-        if policy.counts_reads() {
-            self.allowance.fit(self.weight());
-            self.ghosts.fit(self.index.len(), self.weight());
-        }
-        let clocks = self.shared.balance.clocks();
-        let (mut freed, mut evicted) = (0, 0);
-        let reached = self.walk(
-            id,
-            (start, end),
-            |_, _| true,
-            |shard, at, hash| {
-                if let Some(weight) = shard.reclaim_if_lapsed(at, hash, now) {
-                    freed += weight;
-                    return freed < BLOCK;
-                }
-                let record = shard.log.record(at);
-                let weight = shard.log.weight(record);
-                let candidate = Candidate {
-                    standing: Standing { tier, hits: record.hits() },
-                    rewritten: record.is(Mark::Rewritten),
-                    fetched: record.fetched(),
-                    weight,
-                    mean_weight,
-                    dice: (hash as u32 ^ stamp).wrapping_mul(0x9e37_79b1).to_be_bytes()[0],
-                };
-                match policy.reprieve(&candidate, &mut shard.allowance).filter(|_| merciful) {
-                    Some(standing) => {
-                        let size = record.size();
-                        let queue = shard.log.queue(QueueId { tier: standing.tier, ..victim.queue });
-                        let to = shard.log.append(queue, size, weight, shard.bans.latest());
-                        shard.relocate(hash, at, to, weight);
-                        let record = shard.log.record_mut(to);
-                        record.set_hits(standing.hits);
-                        record.set(Mark::Rewritten, false);
-                        let promoted = tier == Tier::Probation && standing.tier == Tier::Main;
-                        *if promoted {
-                            &mut shard.counters.moves_to_warm
-                        } else {
-                            &mut shard.counters.moves_within_lru
-                        } += 1;
-                    }
-                    None => {
-                        shard.ghosts.add(
-                            hash,
-                            tier,
-                            candidate.fetched || candidate.standing.hits > 0,
-                            clocks,
-                        );
-                        shard.evict(hash, at);
-                        evicted += weight;
-                    }
-                }
-                freed + evicted < BLOCK.min(victim.spare)
-            },
-        );
-        self.shared.balance.evicted[tier as usize].add(evicted, self.shared.memory.limit());
-        self.log.advance(id, reached);
-        self.log.close_if_empty(id, true);
-    }
-
-    #[inline]
-    fn evict(&mut self, hash: u64, at: Location) {
-        let record = self.log.record(at);
-        self.counters.evictions += 1;
-        self.counters.evicted_nonzero += u64::from(record.expires() != Time::NEVER);
-        self.counters.evicted_unfetched += u64::from(!record.fetched());
-        self.counters.evicted_active += u64::from(record.hits() > 0);
-        if let Some(routing) = record.routing() {
-            self.route_counters[routing.route.index()].evictions += 1;
-        }
-        self.unlink(hash, at);
     }
 }

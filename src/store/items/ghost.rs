@@ -6,8 +6,8 @@
 //! ```
 
 use super::policy::Tier;
-use super::shared::Stamp;
 use crate::memory::{Account, Charge, prefetch};
+use crate::store::shared::Stamp;
 
 const WAYS: usize = 4;
 const WHEN: u32 = (1 << 14) - 1;

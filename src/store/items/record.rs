@@ -8,25 +8,28 @@
 //! flags   32 bits   if FLAGS
 //! cas     64 bits   if CAS
 //! pages   32 bits   if PAGES: a slot in the log's table of large values
-//! routing 96 bits   if ROUTED: route 16 | marks 8 | since 32 | fresh until 32 | validator length 8
+//! route   24 bits   if ROUTED: route 16 | marks 8
+//! routing 72 bits   if the marks say that the route has an origin: since 32 | fresh until 32 | validator length 8
 //! validator         the origin's ETag or, if the marks say so, the version of the key's groups
 //! tail
 //! ```
 
 use bytemuck::TransparentWrapper;
 
-use super::routes::RouteId;
-use super::versions::Version;
 use crate::clock::Time;
 use crate::command::{Cas, MAX_KEY};
 use crate::memory::{BLOCK, INLINE_LIMIT};
+use crate::store::routes::{RouteId, Routing, Source};
+use crate::store::versions::Version;
 
 const SHAPE: usize = 4;
 const USAGE: usize = 8;
 const HEADER: usize = 11;
-const ROUTING: usize = 12;
-/// The routing's marks: the source in the low bits, and this.
+const ROUTE: usize = 3;
+const ROUTING: usize = ROUTE + 9;
+/// The routing's marks: the source in the low bits, and these.
 const MARKS: usize = 2;
+const HAS_ORIGIN: u8 = 1 << 6;
 const VERSIONED: u8 = 1 << 7;
 
 const TAIL_SHIFT: u32 = 8;
@@ -62,33 +65,6 @@ pub enum Mark {
     Rewritten = 1 << 28,
 }
 
-/// Where a routed value came from.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Source {
-    Client,
-    Origin,
-    /// From the origin, by a prefetch that no read has used yet.
-    Prefetch,
-    /// The empty item of `mg N`.
-    Placeholder,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct Routing {
-    pub route: RouteId,
-    pub source: Source,
-    /// When the load began, or the client wrote.
-    pub since: Time,
-    pub fresh_until: Time,
-}
-
-impl Routing {
-    #[inline]
-    pub fn is_loaded(&self) -> bool {
-        matches!(self.source, Source::Origin | Source::Prefetch)
-    }
-}
-
 /// Everything of an item but its key and value.
 #[derive(Clone, Copy, Default)]
 pub struct Attributes<'a> {
@@ -96,6 +72,8 @@ pub struct Attributes<'a> {
     pub cas: Cas,
     pub expires: Time,
     pub routing: Option<Routing>,
+    /// The key's route, if that has no origin.
+    pub family: RouteId,
     pub etag: &'a [u8],
     /// It takes the place of the ETag.
     pub version: Option<Version>,
@@ -105,6 +83,11 @@ pub struct Attributes<'a> {
 }
 
 impl Attributes<'_> {
+    #[inline]
+    pub fn route(&self) -> RouteId {
+        self.routing.map_or(self.family, |routing| routing.route)
+    }
+
     #[inline]
     fn validator(&self) -> &[u8] {
         self.version.as_ref().map_or(self.etag, bytemuck::bytes_of)
@@ -129,14 +112,18 @@ impl Draft<'_> {
             | bit(attributes.flags != 0, FLAGS)
             | bit(attributes.cas != Cas::NONE, CAS)
             | bit(self.pages.is_some(), PAGES)
-            | bit(attributes.routing.is_some(), ROUTED)
+            | bit(attributes.route() != RouteId::NONE, ROUTED)
             | bit(attributes.stale, Mark::Stale as u32)
             | bit(attributes.won, Mark::Won as u32)
     }
 
     #[inline]
     pub fn size(&self) -> usize {
-        let routing = self.attributes.routing.map_or(0, |_| ROUTING + self.attributes.validator().len());
+        let routing = match self.attributes.routing {
+            Some(_) => ROUTING + self.attributes.validator().len(),
+            None if self.attributes.family != RouteId::NONE => ROUTE,
+            None => 0,
+        };
         offset_of(ROUTED, self.shape()) + routing + self.tail.len()
     }
 }
@@ -198,10 +185,13 @@ impl Record {
             at = self.put(at, &slot.to_le_bytes());
         }
         if let Some(routing) = attributes.routing {
-            self.0[at + MARKS] = attributes.version.map_or(0, |_| VERSIONED);
+            self.0[at + MARKS] = HAS_ORIGIN | attributes.version.map_or(0, |_| VERSIONED);
             self.set_routing(routing);
             at = self.put(at + ROUTING - 1, &[attributes.validator().len() as u8]);
             at = self.put(at, attributes.validator());
+        } else if attributes.family != RouteId::NONE {
+            at = self.put(at, &attributes.family.0.to_le_bytes());
+            at = self.put(at, &[0]);
         }
         self.put(at, draft.tail);
     }
@@ -275,7 +265,13 @@ impl Record {
     #[inline]
     fn tail_start(&self) -> usize {
         let (shape, at) = (self.shape(), offset_of(ROUTED, self.shape()));
-        if shape & ROUTED == 0 { at } else { at + ROUTING + usize::from(self.0[at + ROUTING - 1]) }
+        if shape & ROUTED == 0 {
+            at
+        } else if self.0[at + MARKS] & HAS_ORIGIN == 0 {
+            at + ROUTE
+        } else {
+            at + ROUTING + usize::from(self.0[at + ROUTING - 1])
+        }
     }
 
     #[inline]
@@ -313,16 +309,32 @@ impl Record {
         self.field(PAGES).map(|at| self.word(at))
     }
 
+    /// Its route, with or without an origin.
+    #[inline(always)]
+    pub fn route(&self) -> RouteId {
+        self.field(ROUTED).map_or(RouteId::NONE, |at| RouteId(u16::from_le_bytes(self.array(at))))
+    }
+
+    /// Where its route lies, if the marks under `mask` are `marks`.
+    #[inline(always)]
+    fn route_marked(&self, mask: u8, marks: u8) -> Option<usize> {
+        self.field(ROUTED).filter(|at| self.0[at + MARKS] & mask == marks)
+    }
+
     #[inline(always)]
     pub fn routing(&self) -> Option<Routing> {
         const SOURCES: [Source; 4] = [Source::Client, Source::Origin, Source::Prefetch, Source::Placeholder];
-        let at = self.field(ROUTED)?;
+        let at = self.route_marked(HAS_ORIGIN, HAS_ORIGIN)?;
         Some(Routing {
             route: RouteId(u16::from_le_bytes(self.array(at))),
             source: SOURCES[usize::from(self.0[at + MARKS]) % SOURCES.len()],
             since: Time(self.word(at + 3)),
             fresh_until: Time(self.word(at + 7)),
         })
+    }
+
+    pub fn source(&self) -> Option<Source> {
+        self.routing().map(|routing| routing.source)
     }
 
     /// Whether its value came from an origin.
@@ -335,19 +347,19 @@ impl Record {
     pub fn set_routing(&mut self, routing: Routing) {
         let mut at = self.field(ROUTED).expect("a routed record");
         at = self.put(at, &routing.route.0.to_le_bytes());
-        at = self.put(at, &[self.0[at] & VERSIONED | routing.source as u8]);
+        at = self.put(at, &[self.0[at] & VERSIONED | HAS_ORIGIN | routing.source as u8]);
         at = self.put(at, &routing.since.0.to_le_bytes());
         self.put(at, &routing.fresh_until.0.to_le_bytes());
     }
 
     pub fn etag(&self) -> &[u8] {
-        let routing = self.field(ROUTED).filter(|at| self.0[at + MARKS] & VERSIONED == 0);
+        let routing = self.route_marked(HAS_ORIGIN | VERSIONED, HAS_ORIGIN);
         routing.map_or(&[], |at| &self.0[at + ROUTING..self.tail_start()])
     }
 
     #[inline(always)]
     pub fn version(&self) -> Option<Version> {
-        let at = self.field(ROUTED).filter(|at| self.0[at + MARKS] & VERSIONED != 0)?;
+        let at = self.route_marked(VERSIONED, VERSIONED)?;
         Some(bytemuck::pod_read_unaligned(&self.0[at + ROUTING..][..size_of::<Version>()]))
     }
 
@@ -359,6 +371,7 @@ impl Record {
             cas: self.cas(),
             expires: self.expires(),
             routing: self.routing(),
+            family: self.route_marked(HAS_ORIGIN, 0).map_or(RouteId::NONE, |_| self.route()),
             etag: &[],
             version: self.version(),
             stale: self.is(Mark::Stale),
