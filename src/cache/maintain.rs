@@ -1,4 +1,4 @@
-//! The thread that gives back the memory of items that nobody reads again.
+//! The thread that compresses items, and gives back the memory of those that nobody reads again.
 
 use std::sync::Weak;
 use std::thread;
@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use super::Cache;
 use crate::clock::Time;
 
+/// With nothing to do, the pause grows to this. Work that comes in a stream so never waits long.
 const IDLE_PAUSE: Duration = Duration::from_millis(200);
 /// Between steps, so that a long sweep takes turns with the workers for locks and cores.
 const BUSY_PAUSE: Duration = Duration::from_micros(20);
@@ -16,7 +17,7 @@ const RELEASE_EVERY: Duration = Duration::from_secs(1);
 
 /// The thread ends with the cache.
 pub fn spawn(cache: Weak<Cache>) {
-    let mut released = Instant::now();
+    let (mut released, mut pause) = (Instant::now(), IDLE_PAUSE);
     let maintain = move || {
         while let Some(cache) = cache.upgrade() {
             let busy = cache.store.maintain(Time::now());
@@ -26,7 +27,8 @@ pub fn spawn(cache: Weak<Cache>) {
                 cache.memory().release_idle(KEEP_RESIDENT.max(cache.memory().idle() / 2));
             }
             drop(cache);
-            thread::sleep(if busy { BUSY_PAUSE } else { IDLE_PAUSE });
+            pause = if busy { BUSY_PAUSE } else { (pause * 4).min(IDLE_PAUSE) };
+            thread::sleep(pause);
         }
     };
     thread::Builder::new().name("maintain".into()).spawn(maintain).expect("cannot start a thread");

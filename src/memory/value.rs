@@ -4,6 +4,7 @@
 //! replies can share them without a copy, and only the remainder in its record. So no size is
 //! rounded up, and the split depends on the length alone.
 
+use std::borrow::Cow;
 use std::fmt;
 use std::sync::Arc;
 
@@ -43,6 +44,11 @@ impl<'a> ValueRef<'a> {
 
     pub fn to_vec(self) -> Vec<u8> {
         self.chunks().collect::<Vec<_>>().concat()
+    }
+
+    /// Its bytes in one piece, copied only if it has pages.
+    pub fn contiguous(self) -> Cow<'a, [u8]> {
+        if self.pages.is_some() { self.to_vec().into() } else { self.tail.into() }
     }
 
     /// Shares the pages and copies the tail.

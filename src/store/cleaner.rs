@@ -60,6 +60,9 @@ impl Store {
         while !self.memory().has_room_for(bytes) && self.clean_step(steps, now) {
             steps += 1;
         }
+        if self.options().policy == Policy::Ttl {
+            self.shared.note_garbage(self.shards.iter().map(|shard| shard.lock().items.garbage()).sum());
+        }
         self.memory().settle();
     }
 

@@ -91,6 +91,8 @@ pub struct Totals {
     /// Dead records that wait for compaction.
     pub dead_bytes: u64,
     pub index_bytes: u64,
+    pub compressed_items: u64,
+    pub compression_saved_bytes: u64,
     /// How long the next item to be evicted has been idle.
     pub oldest_idle_seconds: u32,
     /// By route id.

@@ -36,6 +36,9 @@ impl Store {
             let mut shard = shard.lock();
             shard.tally().reset(only);
             shard.items.tally().reset(only);
+            if only.is_none() {
+                *shard.read_sample() = Default::default();
+            }
         }
     }
 

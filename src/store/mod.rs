@@ -5,13 +5,17 @@
 
 mod batch;
 mod cleaner;
+mod codec;
+mod compress;
 mod counters;
+mod families;
 mod fills;
 mod inspect;
 mod items;
 mod reload;
 mod routes;
 mod scope;
+mod shape;
 mod shard;
 mod shared;
 mod ticket;
@@ -23,13 +27,16 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 use parking_lot::{Mutex, MutexGuard};
 
 pub use self::batch::{Batch, MAX_BATCH, Plan};
+use self::compress::Compression;
 pub use self::counters::{Counters, RouteCounters, Totals};
+pub use self::families::Family;
 pub use self::fills::{Errands, Fetched, Flight, Landing, Loaded, Purpose, Trigger};
 pub use self::inspect::{ListCursor, Pending};
 use self::items::Thrift;
 pub use self::items::{Entry, Policy};
 pub use self::routes::{Prefetches, RouteId, RouteTable, Rules, Source, Watch, Writes};
 pub use self::scope::Scope;
+pub use self::shape::FamilyName;
 pub use self::shard::Preloaded;
 use self::shard::Shard;
 use self::shared::Shared;
@@ -110,6 +117,7 @@ pub struct Store {
     flush_at: AtomicU32,
     flushing: Mutex<()>,
     tickets: AtomicU64,
+    compression: Compression,
 }
 
 impl Store {
@@ -129,6 +137,7 @@ impl Store {
             flush_at: AtomicU32::new(Time::NEVER.0),
             flushing: Mutex::default(),
             tickets: AtomicU64::new(0),
+            compression: Compression::default(),
         }
     }
 
@@ -234,6 +243,7 @@ impl Store {
     /// Drops everything in `scope`, in a time that does not depend on how much that is.
     pub fn ban(&self, scope: &Scope, now: Time) {
         self.shards.iter().for_each(|shard| shard.lock().ban(scope, now));
+        self.compression.note_ban(scope);
     }
 
     /// Whether another ban of a prefix should wait. Each call helps the sweep along.
@@ -287,6 +297,7 @@ impl Store {
             busy |= self.options().sweep && shard.items.tidy_step(Thrift::IDLE, now);
             MutexGuard::unlock_fair(shard);
         }
+        busy |= self.maintain_compression(now);
         self.make_room(0, now);
         busy
     }

@@ -20,6 +20,7 @@ impl Store {
                 shard.ban(&Scope::Misrouted, now);
             }
         }
+        self.compression.note_ban(&Scope::Misrouted);
         let keeps_differently = |id| {
             let terms =
                 |table: &RouteTable| table.get(id).map(|rules| (rules.ttl, rules.stale, rules.owner()));

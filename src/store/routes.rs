@@ -12,7 +12,7 @@ use crate::groups::Grouping;
 use crate::template::Template;
 
 /// A route's number. A route gets a new one when what it loads changes.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RouteId(pub u16);
 
 impl RouteId {
@@ -249,6 +249,10 @@ impl RouteTable {
     #[inline]
     pub(super) fn with_lead(&self, id: RouteId) -> Option<(&Arc<Rules>, Ttl)> {
         self.by_id.get(id.index()).copied().flatten().map(|(position, lead)| (&self.routes[position], lead))
+    }
+
+    pub(super) fn any_compresses(&self) -> bool {
+        self.routes.iter().any(|rules| rules.compress == Some(true))
     }
 
     /// The routes that have no origin.

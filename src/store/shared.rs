@@ -2,13 +2,13 @@
 
 use std::hash::{BuildHasher, Hasher};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use super::StoreOptions;
 use super::items::{Balance, Policy};
 use super::routes::Rules;
 use super::versions::{Version, Versions};
-use crate::memory::Memory;
+use crate::memory::{BLOCK, Memory};
 
 /// Age, counted in bytes written to the whole store: [`STAMPS_PER_TURNOVER`] to each `-m`.
 pub type Stamp = u32;
@@ -29,6 +29,8 @@ pub struct Shared {
     /// Seeded for each process, so that clients cannot aim keys at one bucket.
     hasher: foldhash::quality::RandomState,
     written: Odometer,
+    /// How far writes may pass the limit when nothing is evicted.
+    overdraft: AtomicUsize,
 }
 
 impl Shared {
@@ -39,6 +41,7 @@ impl Shared {
             versions: Versions::default(),
             hasher: Default::default(),
             written: Odometer::default(),
+            overdraft: AtomicUsize::new(0),
             options,
         }
     }
@@ -58,8 +61,15 @@ impl Shared {
     /// Other policies can always evict, so they let a write through and make room afterwards.
     #[inline]
     pub fn space(&self) -> Space {
-        let refuses = self.options.policy == Policy::Ttl && !self.memory.has_room_for(0);
+        let refuses = self.options.policy == Policy::Ttl
+            && self.memory.used() + BLOCK > self.memory.limit() + self.overdraft.load(Relaxed);
         if refuses { Space::Exhausted } else { Space::Free }
+    }
+
+    /// Garbage that is too thinly spread to free a block does not count against a write, up to a 32nd of
+    /// the limit. So a delete makes room for a set.
+    pub fn note_garbage(&self, bytes: usize) {
+        self.overdraft.store(bytes.min(self.memory.limit() / 32), Relaxed);
     }
 
     #[inline]

@@ -1,6 +1,8 @@
 //! The store on its own, with the time given to it: no socket, no runtime and no sleep.
 
+mod compression;
 mod eviction;
+mod families;
 mod history;
 mod loading;
 mod model;

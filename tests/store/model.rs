@@ -30,6 +30,8 @@ struct Entry {
 
 struct Pair {
     store: Store,
+    /// The routes without and with a family of plain keys, which must make no difference.
+    tables: [Arc<RouteTable>; 2],
     /// Whether the store is small enough to evict, and so may lack what the map has.
     lossy: bool,
     now: Time,
@@ -42,15 +44,17 @@ pub fn run(pick: &mut dyn FnMut(usize) -> Option<usize>) -> Option<()> {
     let policy = [Policy::Lru, Policy::Lfu, Policy::Fifo, Policy::Ttl][pick(4)?];
     let lossy = policy != Policy::Ttl && pick(2)? == 1;
     let (memory, threads) = if lossy { (1 << 20, 1) } else { (256 << 20, 1 + pick(2)?) };
-    let store =
-        Store::new(StoreOptions { memory, threads, policy, max_item: MAX_ITEM, ..StoreOptions::default() });
+    let options = StoreOptions { memory, threads, policy, max_item: MAX_ITEM, ..StoreOptions::default() };
+    let store = Store::new(StoreOptions { compress: pick(2)? == 1, ..options });
     let rules = Rules {
         flags: 16,
         reserve: pick(2)? << 17,
         ..Rules::new(ROUTE, "routed:{id:int}".parse().unwrap(), ROUTE_TTL)
     };
-    store.set_routes(&Arc::new(RouteTable::new(vec![rules])), false, Time(0));
-    let mut pair = Pair { store, lossy, now: Time(8), entries: BTreeMap::new(), flights: Vec::new() };
+    let family = Rules { reserve: pick(2)? << 16, ..Rules::family(RouteId(2), "ab:{id}".parse().unwrap()) };
+    let tables = [vec![rules.clone()], vec![rules, family]].map(|routes| Arc::new(RouteTable::new(routes)));
+    store.set_routes(&tables[0], false, Time(0));
+    let mut pair = Pair { store, tables, lossy, now: Time(8), entries: BTreeMap::new(), flights: Vec::new() };
     let keys = [4, 60, 250][pick(3)?];
     while pair.step(pick, keys).is_some() {}
     pair.compare_everything();
@@ -95,7 +99,9 @@ impl Pair {
                 self.change(&key, None);
             }
             177..187 => self.now.0 += pick(24)? as u32,
-            187..197 => _ = self.store.maintain(self.now),
+            187..193 => _ = self.store.maintain(self.now),
+            193..196 => _ = self.store.compress_step(self.now),
+            196 if pick(8)? == 0 => self.store.set_routes(&self.tables[pick(2)?], true, self.now),
             197 if pick(3)? == 0 => {
                 let prefix = &key[..pick(key.len() + 1)?];
                 self.store.ban(&Scope::Prefix(prefix.into()), self.now);

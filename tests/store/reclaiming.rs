@@ -77,3 +77,22 @@ fn a_hit_allocates_nothing() {
     let counted = allocation_counter::measure(|| assert!(get(&store, "key1") && get(&store, "large")));
     assert_eq!(counted.count_total, 0);
 }
+
+#[test]
+fn without_eviction_a_delete_makes_room_for_a_set() {
+    for len in [100, 1000, 5000, 20_000] {
+        let (store, mut random) = (store(Policy::Ttl, 16 * MIB), fastrand::Rng::with_seed(3));
+        let count = (100_000..).take_while(|n| set(&store, &n.to_string(), len)).count();
+        let mut keys: Vec<usize> = (100_000..100_000 + count).collect();
+        let mut delete_one = |keys: &mut Vec<usize>| {
+            let key = keys.swap_remove(random.usize(..keys.len())).to_string();
+            run(&store, &key, Command::Delete(Default::default()), START, |_| ());
+        };
+        (0..count / 50).for_each(|_| delete_one(&mut keys));
+        for key in 500_000..500_000 + count / 8 {
+            delete_one(&mut keys);
+            assert!(set(&store, &key.to_string(), len), "{len}: {key} was refused");
+            keys.push(key);
+        }
+    }
+}

@@ -19,6 +19,8 @@ pub struct Entry<'a> {
     pub len: usize,
     /// The bytes that it takes from the budget.
     pub weight: usize,
+    /// The bytes that compression takes off its value.
+    pub saved: usize,
     /// For a routed key: where the value came from, and when.
     pub source: Option<(Source, Time)>,
     /// When it goes, which is after `item.expires` if it may be served stale.
@@ -33,6 +35,7 @@ impl Items {
             item: self.describe(at, now),
             len: self.value_len(at),
             weight: self.log.weight(record),
+            saved: self.value_len(at) - self.log.value(record).len(),
             source: record.routing().map(|routing| (routing.source, routing.since)),
             removed: record.expires(),
         }
@@ -53,9 +56,12 @@ impl Items {
         self.tally.add_to(totals);
         totals.items += self.index.len() as u64;
         totals.bytes += self.weight() as u64;
+        let (compressed, saved) = self.dictionaries.totals();
+        totals.compressed_items += compressed as u64;
+        totals.compression_saved_bytes += saved as u64;
+        totals.dead_bytes += self.garbage() as u64;
         totals.index_bytes += self.index.bytes() as u64;
         for queue in &self.log.queues {
-            totals.dead_bytes += queue.dead as u64;
             if let Some(&id) = queue.segments.front() {
                 let oldest = self.log.record(Location::new(id, self.log.segment(id).start));
                 totals.oldest_idle_seconds = totals.oldest_idle_seconds.max(oldest.idle_seconds(now));
@@ -65,7 +71,7 @@ impl Items {
 
     pub fn check_invariants(&self) {
         let mut routes = vec![RouteCounters::default(); self.tally.routes.len()];
-        let mut items = 0;
+        let (mut items, mut compressed, mut saved) = (0, 0, 0);
         for (position, queue) in self.log.queues.iter().enumerate() {
             let (mut weight, mut all_live, mut dead) = (0, 0, 0);
             for &id in &queue.segments {
@@ -84,6 +90,8 @@ impl Items {
                     assert_eq!(record.pages().is_some(), self.log.value(record).pages.is_some());
                     (items, live, weight) =
                         (items + 1, live + record.size(), weight + self.log.weight(record));
+                    compressed += usize::from(record.compressed().is_some());
+                    saved += self.entry(at, Time(0)).saved;
                     if record.route() != RouteId::NONE {
                         routes[record.route().index()].items += 1;
                         routes[record.route().index()].bytes += self.log.weight(record) as u64;
@@ -93,8 +101,9 @@ impl Items {
                 (all_live, dead) = (all_live + live, dead + segment.dead());
             }
             assert_eq!((weight, all_live, dead), (queue.weight, queue.live, queue.dead));
+            assert!(queue.segments.iter().is_sorted_by_key(|&id| self.log.segment(id).unseen > 0));
         }
-        assert_eq!(items, self.index.len());
+        assert_eq!((items, (compressed, saved)), (self.index.len(), self.dictionaries.totals()));
         for (counted, kept) in routes.iter().zip(&self.tally.routes) {
             assert_eq!((counted.items, counted.bytes), (kept.items, kept.bytes));
         }

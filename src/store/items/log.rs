@@ -70,6 +70,8 @@ pub struct Segment {
     pub start: usize,
     pub end: usize,
     pub live: usize,
+    /// Bytes, pages included, that were written to it since the compressor last saw it.
+    pub unseen: usize,
     /// When it is next worth sweeping for expired records.
     pub due: Time,
     /// The number of the last ban that has been applied to it.
@@ -151,10 +153,15 @@ impl Log {
         (0..lines).for_each(|line| prefetch(first, line));
     }
 
+    #[inline]
+    pub fn usual_size(&self) -> usize {
+        self.usual_size / 16
+    }
+
     /// How many cache lines nearly all records span. The processor follows very long ones itself.
     #[inline]
     pub fn usual_lines(&self) -> usize {
-        (self.usual_size / 16 + CACHE_LINE * 7 / 8).div_ceil(CACHE_LINE).clamp(2, 6)
+        (self.usual_size() + CACHE_LINE * 7 / 8).div_ceil(CACHE_LINE).clamp(2, 6)
     }
 
     /// For walks and appends, which come back too seldom for the processor to see the pattern.
@@ -252,6 +259,7 @@ impl Log {
         self.usual_size = self.usual_size - self.usual_size / 16 + size;
         segment.end += size;
         segment.live += size;
+        segment.unseen += weight;
         let queue = &mut self.queues[segment.queue];
         queue.weight += weight;
         queue.live += size;

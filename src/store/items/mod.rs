@@ -5,6 +5,9 @@
 //! a record that has expired or been banned, or whose group has changed.
 
 mod ban;
+mod compact;
+mod compressed;
+mod dictionaries;
 mod evict;
 mod ghost;
 mod index;
@@ -20,6 +23,9 @@ mod write;
 use std::sync::Arc;
 
 use self::ban::Bans;
+pub use self::compact::Thrift;
+pub use self::compressed::{COMPRESSIBLE_SIZES, RawValue, Shrunk};
+use self::dictionaries::Dictionaries;
 pub use self::evict::{QueueAge, Victim};
 use self::ghost::Ghosts;
 use self::index::{Index, Lead};
@@ -28,9 +34,9 @@ pub use self::log::Location;
 use self::log::Log;
 use self::policy::Allowance;
 pub use self::policy::{Balance, Policy};
+use self::record::Compressed;
 pub use self::record::{Attributes, MAX_ETAG, Mark, Record};
 use self::sweep::Lap;
-pub use self::sweep::Thrift;
 use super::Key;
 use super::counters::Tally;
 use super::routes::{RouteTable, Routing};
@@ -59,6 +65,9 @@ pub struct Items {
     tally: Tally,
     /// Holds a record's bytes while its log is being changed.
     scratch: Vec<u8>,
+    dictionaries: Dictionaries,
+    /// Holds a small value that is stored compressed, while it is read.
+    decompressed: Vec<u8>,
     /// Shards take turns in the sequence of tokens, so that two keys never share one.
     last_cas: u64,
     shards: u64,
@@ -76,6 +85,8 @@ impl Items {
             lap: Lap::default(),
             tally: Tally::default(),
             scratch: Vec::new(),
+            dictionaries: Dictionaries::default(),
+            decompressed: Vec::new(),
             last_cas: shared.options.cas_seed.0.next_multiple_of(shards as u64) + number as u64,
             shards: shards as u64,
             shared,
@@ -212,15 +223,11 @@ impl Items {
         self.log.record(at)
     }
 
+    /// The length of the value that clients see.
     #[inline]
     pub fn value_len(&self, at: Location) -> usize {
-        self.log.value(self.log.record(at)).len()
-    }
-
-    /// Lends a record's value to `reader`.
-    #[inline(always)]
-    pub fn read_value<T>(&mut self, at: Location, reader: impl FnOnce(ValueRef<'_>) -> T) -> T {
-        reader(self.log.value(self.log.record(at)))
+        let record = self.log.record(at);
+        record.compressed().map_or(self.log.value(record).len(), Compressed::len)
     }
 
     /// All of an item but its value.

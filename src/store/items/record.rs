@@ -3,16 +3,21 @@
 //! ```text
 //! expiry  32 bits   ticks
 //! shape   32 bits   key length 8 | tail length 13 | state 8 | hits 3
-//! usage   24 bits   seconds at last use 23 | fetched 1
+//! usage   24 bits   seconds at last use 22 | won 1 | fetched 1
 //! key
 //! flags   32 bits   if FLAGS
 //! cas     64 bits   if CAS
 //! pages   32 bits   if PAGES: a slot in the log's table of large values
+//! form    32 bits   if COMPRESSED: a slot in the table of dictionaries 11 | the value's own length 21
 //! route   24 bits   if ROUTED: route 16 | marks 8
 //! routing 72 bits   if the marks say that the route has an origin: since 32 | fresh until 32 | validator length 8
 //! validator         the origin's ETag or, if the marks say so, the version of the key's groups
 //! tail
 //! ```
+//!
+//! `form` says how the stored bytes stand for the value. It is the place for any other way of keeping one.
+
+use std::num::NonZero;
 
 use bytemuck::TransparentWrapper;
 
@@ -39,30 +44,63 @@ pub const MAX_HITS: u8 = 7;
 pub const MAX_ETAG: usize = u8::MAX as usize;
 
 const FETCHED: u32 = 1 << 23;
-/// Idle time wraps after 97 days.
-const USED_AT: u32 = FETCHED - 1;
+const WON: u32 = 1 << 22;
+/// Idle time wraps after 48 days.
+const USED_AT: u32 = WON - 1;
 
 const DEAD: u32 = 1 << 21;
 const FLAGS: u32 = 1 << 22;
 const CAS: u32 = 1 << 23;
 const PAGES: u32 = 1 << 24;
-const ROUTED: u32 = 1 << 25;
+const COMPRESSED: u32 = 1 << 25;
+const ROUTED: u32 = 1 << 26;
 
 const _: () = assert!(INLINE_LIMIT <= 1 << TAIL_BITS && MAX_KEY <= u8::MAX as usize);
 pub const FILLER_SIZES: std::ops::Range<usize> = HEADER..HEADER + INLINE_LIMIT;
-pub const MAX_RECORD: usize = HEADER + MAX_KEY + 16 + ROUTING + MAX_ETAG + INLINE_LIMIT;
+pub const MAX_RECORD: usize = HEADER + MAX_KEY + 20 + ROUTING + MAX_ETAG + INLINE_LIMIT;
 const _: () = assert!(MAX_RECORD < BLOCK / 4);
 
-/// State that changes in place.
+/// State that changes in place. Each is the number of a bit, counted from the start of the shape.
 #[derive(Clone, Copy)]
-#[repr(u32)]
 pub enum Mark {
     /// By `md I`.
-    Stale = 1 << 26,
-    /// A client has won the right to recache.
-    Won = 1 << 27,
+    Stale = 27,
     /// Overwritten in place, so newer than its position says.
-    Rewritten = 1 << 28,
+    Rewritten = 28,
+    /// A client has won the right to recache.
+    Won = 32 + WON.ilog2() as isize,
+}
+
+impl Mark {
+    #[inline]
+    fn byte_and_bit(self) -> (usize, u8) {
+        (SHAPE + self as usize / 8, 1 << (self as usize % 8))
+    }
+}
+
+/// How a value was compressed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Compressed(NonZero<u32>);
+
+impl Compressed {
+    const LEN_BITS: u32 = 21;
+
+    /// `None` if either is too large.
+    pub fn new(slot: usize, len: usize) -> Option<Compressed> {
+        let bits = u32::try_from(slot << Compressed::LEN_BITS | len).ok();
+        bits.filter(|_| len >> Compressed::LEN_BITS == 0).and_then(NonZero::new).map(Compressed)
+    }
+
+    #[inline]
+    pub fn slot(self) -> usize {
+        (self.0.get() >> Compressed::LEN_BITS) as usize
+    }
+
+    /// The length of the value that clients see.
+    #[inline]
+    pub fn len(self) -> usize {
+        self.0.get() as usize & ((1 << Compressed::LEN_BITS) - 1)
+    }
 }
 
 /// Everything of an item but its key and value.
@@ -77,6 +115,8 @@ pub struct Attributes<'a> {
     pub etag: &'a [u8],
     /// It takes the place of the ETag.
     pub version: Option<Version>,
+    /// Only [`super::Items::restate`] sets it, since any other write brings a raw value.
+    pub compressed: Option<Compressed>,
     pub stale: bool,
     pub won: bool,
     pub fetched: bool,
@@ -113,8 +153,8 @@ impl Draft<'_> {
             | bit(attributes.cas != Cas::NONE, CAS)
             | bit(self.pages.is_some(), PAGES)
             | bit(attributes.route() != RouteId::NONE, ROUTED)
-            | bit(attributes.stale, Mark::Stale as u32)
-            | bit(attributes.won, Mark::Won as u32)
+            | bit(attributes.stale, 1 << Mark::Stale as u32)
+            | bit(attributes.compressed.is_some(), COMPRESSED)
     }
 
     #[inline]
@@ -132,7 +172,12 @@ impl Draft<'_> {
 #[inline]
 fn offset_of(field: u32, shape: u32) -> usize {
     let width = |bit: u32, bytes: usize| if bit < field && shape & bit != 0 { bytes } else { 0 };
-    HEADER + (shape & 0xff) as usize + width(FLAGS, 4) + width(CAS, 8) + width(PAGES, 4)
+    HEADER
+        + (shape & 0xff) as usize
+        + width(FLAGS, 4)
+        + width(CAS, 8)
+        + width(PAGES, 4)
+        + width(COMPRESSED, 4)
 }
 
 /// The bytes from a record's start to the end of its segment.
@@ -173,7 +218,10 @@ impl Record {
         let attributes = draft.attributes;
         self.set_expires(attributes.expires);
         self.put(SHAPE, &(draft.shape() | u32::from(hits) << HITS_SHIFT).to_le_bytes());
-        self.set_usage(attributes.fetched, now);
+        self.set_usage(
+            if attributes.fetched { FETCHED } else { 0 } | if attributes.won { WON } else { 0 },
+            now,
+        );
         let mut at = self.put(HEADER, draft.key);
         if attributes.flags != 0 {
             at = self.put(at, &attributes.flags.to_le_bytes());
@@ -183,6 +231,9 @@ impl Record {
         }
         if let Some(slot) = draft.pages {
             at = self.put(at, &slot.to_le_bytes());
+        }
+        if let Some(compressed) = attributes.compressed {
+            at = self.put(at, &compressed.0.get().to_le_bytes());
         }
         if let Some(routing) = attributes.routing {
             self.0[at + MARKS] = HAS_ORIGIN | attributes.version.map_or(0, |_| VERSIONED);
@@ -212,10 +263,9 @@ impl Record {
     pub fn extend(&mut self, more: &[u8], attributes: &Attributes<'_>, now: Time) {
         self.put(self.size(), more);
         let shape = self.shape() + ((more.len() as u32) << TAIL_SHIFT);
-        let marks = Mark::Stale as u32 | Mark::Won as u32;
-        self.put(SHAPE, &(shape & !marks | Mark::Rewritten as u32).to_le_bytes());
+        self.put(SHAPE, &(shape & !(1 << Mark::Stale as u32) | 1 << Mark::Rewritten as u32).to_le_bytes());
         self.set_expires(attributes.expires);
-        self.set_usage(false, now);
+        self.set_usage(0, now);
         if let Some(at) = self.field(CAS) {
             self.put(at, &attributes.cas.0.to_le_bytes());
         }
@@ -234,6 +284,24 @@ impl Record {
     #[inline]
     pub fn bytes(&self) -> &[u8] {
         &self.0[..self.size()]
+    }
+
+    /// Writes to `out` a copy of a raw record that has the compressed form of its value.
+    pub fn copy_compressed(
+        &self,
+        pages: Option<u32>,
+        compressed: Compressed,
+        tail: &[u8],
+        out: &mut Vec<u8>,
+    ) {
+        out.clear();
+        out.extend_from_slice(&self.0[..offset_of(PAGES, self.shape())]);
+        out.extend(pages.into_iter().chain([compressed.0.get()]).flat_map(u32::to_le_bytes));
+        out.extend_from_slice(&self.0[offset_of(ROUTED, self.shape())..self.tail_start()]);
+        out.extend_from_slice(tail);
+        let changed = COMPRESSED | PAGES | ((1 << TAIL_BITS) - 1) << TAIL_SHIFT;
+        let bits = COMPRESSED | pages.map_or(0, |_| PAGES) | (tail.len() as u32) << TAIL_SHIFT;
+        Record::wrap_mut(out).set_bits(changed, bits);
     }
 
     #[inline]
@@ -309,6 +377,11 @@ impl Record {
         self.field(PAGES).map(|at| self.word(at))
     }
 
+    #[inline(always)]
+    pub fn compressed(&self) -> Option<Compressed> {
+        NonZero::new(self.word(self.field(COMPRESSED)?)).map(Compressed)
+    }
+
     /// Its route, with or without an origin.
     #[inline(always)]
     pub fn route(&self) -> RouteId {
@@ -374,6 +447,7 @@ impl Record {
             family: self.route_marked(HAS_ORIGIN, 0).map_or(RouteId::NONE, |_| self.route()),
             etag: &[],
             version: self.version(),
+            compressed: None,
             stale: self.is(Mark::Stale),
             won: self.is(Mark::Won),
             fetched: self.fetched(),
@@ -397,12 +471,14 @@ impl Record {
 
     #[inline]
     pub fn is(&self, mark: Mark) -> bool {
-        self.shape() & mark as u32 != 0
+        let (byte, bit) = mark.byte_and_bit();
+        self.0[byte] & bit != 0
     }
 
     #[inline]
     pub fn set(&mut self, mark: Mark, on: bool) {
-        self.set_bits(mark as u32, if on { mark as u32 } else { 0 });
+        let (byte, bit) = mark.byte_and_bit();
+        self.0[byte] = self.0[byte] & !bit | if on { bit } else { 0 };
     }
 
     #[inline]
@@ -421,8 +497,8 @@ impl Record {
     }
 
     #[inline]
-    fn set_usage(&mut self, fetched: bool, now: Time) {
-        let usage = now.seconds() & USED_AT | if fetched { FETCHED } else { 0 };
+    fn set_usage(&mut self, marks: u32, now: Time) {
+        let usage = now.seconds() & USED_AT | marks;
         self.put(USAGE, &usage.to_le_bytes()[..3]);
     }
 
@@ -444,6 +520,6 @@ impl Record {
     #[inline]
     pub fn note_use(&mut self, now: Time) {
         self.set_hits((self.hits() + 1).min(MAX_HITS));
-        self.set_usage(true, now);
+        self.set_usage(FETCHED | self.usage() & WON, now);
     }
 }

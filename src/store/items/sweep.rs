@@ -1,20 +1,17 @@
-//! Walking segments: to drop expired and banned records, and to squeeze out the garbage.
+//! Walking segments, to drop expired and banned records.
 
-use std::ops::Range;
 use std::time::Duration;
 
 use super::Items;
 use super::index::Keys;
-use super::log::{Location, Queue, SegmentId};
-use super::record::MAX_RECORD;
+use super::log::{Location, SegmentId};
 use crate::clock::Time;
-use crate::memory::BLOCK;
 use crate::store::scope::Scope;
 
 /// Records whose buckets are prefetched together.
 const STRIDE: usize = 32;
 /// Segments that one step may look at without finding work, which bounds its time under the lock.
-const SEARCH: usize = 256;
+pub const SEARCH: usize = 256;
 /// A segment is swept when an eighth of it has expired, and at least this soon after any of it has.
 const SWEEP_PARTS: usize = 8;
 const LONGEST_LINGER: Duration = Duration::from_secs(10);
@@ -26,24 +23,6 @@ pub struct Lap {
     next: usize,
     /// The last ban at its start, which every segment will have seen by its end.
     ban: u64,
-}
-
-/// How much garbage is worth moving live records for.
-#[derive(Clone, Copy)]
-pub struct Thrift {
-    /// Leave a queue alone while its dead bytes are under one part in this many.
-    parts: usize,
-    /// The most segments to rewrite in order to free one.
-    window: usize,
-}
-
-impl Thrift {
-    /// With memory to spare, only when it is cheap.
-    pub const IDLE: Thrift = Thrift { parts: 2, window: 3 };
-    /// Instead of evicting. It costs up to five moves for each dead record.
-    pub const FULL: Thrift = Thrift { parts: 10, window: 6 };
-    /// Instead of refusing a write.
-    pub const DESPERATE: Thrift = Thrift { parts: 1000, window: 32 };
 }
 
 impl Items {
@@ -97,6 +76,12 @@ impl Items {
     pub(super) fn relocate(&mut self, hash: u64, from: Location, to: Location, weight: usize) {
         self.scratch.clear();
         self.scratch.extend_from_slice(self.log.record(from).bytes());
+        self.relocate_scratch(hash, from, to, weight);
+    }
+
+    /// The same, for a record whose new bytes are in `scratch`.
+    #[inline]
+    pub(super) fn relocate_scratch(&mut self, hash: u64, from: Location, to: Location, weight: usize) {
         let record = self.log.record_mut(to);
         record.copy_from(&self.scratch);
         let expires = record.expires();
@@ -154,7 +139,7 @@ impl Items {
         }
     }
 
-    fn sweep(&mut self, id: SegmentId, now: Time) {
+    pub(super) fn sweep(&mut self, id: SegmentId, now: Time) {
         let segment = self.log.segment(id);
         let mut expiries = Vec::new();
         let has_lapsed = |items: &Items, at| {
@@ -180,90 +165,5 @@ impl Items {
         let segment = self.log.segment_mut(id);
         (segment.due, segment.bans_applied) = (due, self.bans.latest());
         self.log.next_due = self.log.next_due.min(due);
-    }
-
-    /// Frees memory without evicting, if it can. Returns whether there may be more to do.
-    pub fn tidy_step(&mut self, thrift: Thrift, now: Time) -> bool {
-        self.needs_sweep(now).then(|| self.sweep_step(now)).is_some() || self.compact_step(thrift, now)
-    }
-
-    /// Rewrites a few neighbouring segments into fewer, if there are any with enough garbage.
-    pub fn compact_step(&mut self, thrift: Thrift, now: Time) -> bool {
-        self.find_garbage(thrift).map(|(queue, window)| self.compact(queue, window, now)).is_some()
-    }
-
-    /// A queue, and the positions in it that are worth compacting.
-    pub fn find_garbage(&mut self, thrift: Thrift) -> Option<(usize, Range<usize>)> {
-        (0..self.log.queues.len()).find_map(|position| {
-            let queue = &self.log.queues[position];
-            // Neither the segment that is being evicted nor the one that is being filled is waste.
-            let sealed = queue.segments.len().saturating_sub(2) * BLOCK;
-            let waste = sealed.saturating_sub(queue.live).max(queue.dead);
-            let is_wasteful = waste >= (sealed / thrift.parts).max(BLOCK);
-            Some((position, is_wasteful.then(|| self.best_window(position, thrift.window))??))
-        })
-    }
-
-    /// A short run of sealed segments that would fit in one segment fewer. The search goes on from
-    /// where it last ended.
-    fn best_window(&mut self, queue: usize, longest: usize) -> Option<Range<usize>> {
-        /// Having found one, it looks this much further for a shorter one.
-        const CHOICE: usize = 32;
-        let Queue { segments, compact_at, .. } = &self.log.queues[queue];
-        let sealed = usize::from(self.log.segment(*segments.front()?).start > 0)..segments.len() - 1;
-        let from = (*compact_at).clamp(sealed.start, sealed.end.max(sealed.start));
-        let (mut best, mut left, mut reached) = (None::<Range<usize>>, SEARCH, from);
-        for start in (from..sealed.end).chain(sealed.start..from) {
-            if left == 0 {
-                break;
-            }
-            (left, reached) = (left - 1, start);
-            let (mut free, mut dead) = (0, 0);
-            let longest = best.as_ref().map_or(longest, |best| best.len() - 1);
-            for (count, &id) in (1..).zip(segments.range(start..sealed.end.min(start + longest))) {
-                let segment = self.log.segment(id);
-                free += BLOCK - segment.live;
-                dead += segment.dead();
-                // Records do not pack perfectly, so space that is free but not dead may stay so.
-                if free >= BLOCK + if dead >= BLOCK / 4 { BLOCK / 32 } else { count * MAX_RECORD } {
-                    (best, left) = (Some(start..start + count), left.min(CHOICE));
-                    break;
-                }
-            }
-        }
-        self.log.queues[queue].compact_at = best.as_ref().map_or(reached, |best| best.start);
-        best
-    }
-
-    /// The new segments take the place of the old in their queue, so no record gains or loses age.
-    fn compact(&mut self, queue: usize, window: Range<usize>, now: Time) {
-        let sources: Vec<SegmentId> = self.log.queues[queue].segments.drain(window.clone()).collect();
-        let mut packed: Vec<SegmentId> = Vec::new();
-        for source in sources {
-            let segment = self.log.segment(source);
-            self.walk(
-                source,
-                (segment.start, segment.end),
-                |_, _| true,
-                |items, at, hash| {
-                    if items.reclaim_if_lapsed(at, hash, now).is_none() {
-                        let record = items.log.record(at);
-                        let (size, weight) = (record.size(), items.log.weight(record));
-                        if packed.last().is_none_or(|&last| !items.log.fits(last, size)) {
-                            packed.push(items.log.open(queue, items.bans.latest()));
-                        }
-                        let stamp = items.log.segment(source).stamp_at(at.offset()).0;
-                        let to = items.log.claim(packed[packed.len() - 1], size, weight, stamp);
-                        items.relocate(hash, at, to, weight);
-                    }
-                    true
-                },
-            );
-            self.log.close(source);
-            self.tally.all.segments_compacted += 1;
-        }
-        for (position, id) in (window.start..).zip(packed) {
-            self.log.queues[queue].segments.insert(position, id);
-        }
     }
 }

@@ -47,6 +47,9 @@ impl Items {
             counters.items -= 1;
             counters.bytes -= weight as u64;
         }
+        if let Some(compressed) = record.compressed() {
+            self.dictionaries.release(compressed, self.log.value(record).len());
+        }
         (Vacated { at, weight }, self.log.take_pages(at))
     }
 
@@ -98,6 +101,7 @@ impl Items {
         attributes: &Attributes<'_>,
         now: Time,
     ) {
+        let at = self.make_raw(key, at, attributes, now);
         if self.log.value(self.log.record(at)).tail_takes(more.len()) {
             return self.extend_tail(key, at, more.tail, attributes, now);
         }
@@ -118,7 +122,7 @@ impl Items {
         attributes: &Attributes<'_>,
         now: Time,
     ) {
-        let memory = self.shared.memory.clone();
+        let (at, memory) = (self.make_raw(key, at, attributes, now), self.shared.memory.clone());
         self.rewrite(key, at, attributes, now, |old| {
             let mut writer = ValueWriter::new(&memory, memory.items.charge(0));
             writer.push_value(more);
@@ -135,7 +139,12 @@ impl Items {
         attributes: &Attributes<'_>,
         now: Time,
     ) -> Location {
-        self.rewrite(key, at, attributes, now, |value| value)
+        let record = self.log.record(at);
+        let compressed = record.compressed();
+        if let Some(compressed) = compressed {
+            self.dictionaries.retain(compressed, self.log.value(record).len());
+        }
+        self.rewrite(key, at, &Attributes { compressed, ..*attributes }, now, |value| value)
     }
 
     /// As [`Items::restate`], for a change that is no use of the item and that keeps its other attributes.

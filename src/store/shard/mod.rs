@@ -4,10 +4,12 @@ mod commands;
 mod load;
 mod preload;
 mod read;
+mod sample;
 
 use std::sync::Arc;
 
 pub use self::preload::{PageRow, Preloaded};
+use self::sample::ReadSample;
 use super::counters::Tally;
 use super::fills::Fills;
 use super::items::Items;
@@ -22,6 +24,7 @@ pub struct Shard {
     shared: Arc<Shared>,
     routes: Arc<RouteTable>,
     tally: Tally,
+    read_sample: ReadSample,
 }
 
 impl Shard {
@@ -31,6 +34,7 @@ impl Shard {
             fills: Fills::new(shared.clone(), shards),
             routes: Arc::default(),
             tally: Tally::default(),
+            read_sample: ReadSample::default(),
             shared,
         }
     }
@@ -38,6 +42,10 @@ impl Shard {
     /// Counts of commands and their outcomes.
     pub fn tally(&mut self) -> &mut Tally {
         &mut self.tally
+    }
+
+    pub fn read_sample(&mut self) -> &mut ReadSample {
+        &mut self.read_sample
     }
 
     pub fn routes(&self) -> &Arc<RouteTable> {

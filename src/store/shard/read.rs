@@ -39,10 +39,14 @@ impl Shard {
         reply: impl FnOnce(Outcome<'_>),
     ) -> Option<Arc<Flight>> {
         let miss = match self.items.find(key, now) {
+            Ok(at) if !self.items.has_room_to_read(at) => Miss::Absent,
             Ok(at) => {
                 let record = self.items.record(at);
                 let verdict = match record.routing() {
-                    None if record.route() == RouteId::NONE => Verdict::Hit,
+                    None if record.route() == RouteId::NONE => {
+                        self.read_sample.note(key.bytes, true);
+                        Verdict::Hit
+                    }
                     None => {
                         self.tally.route(record.route()).hits += 1;
                         Verdict::Hit
@@ -123,7 +127,10 @@ impl Shard {
         self.tally.all.get_flushed += u64::from(miss == Miss::Flushed);
         self.items.note_miss(key.hash);
         let rules = self.routes.resolve(key.bytes);
-        rules.inspect(|rules| self.tally.route(rules.id).misses += 1);
+        match rules {
+            Some(rules) => self.tally.route(rules.id).misses += 1,
+            None => self.read_sample.note(key.bytes, false),
+        }
         let route = rules.filter(|rules| rules.has_origin).map(|rules| rules.id);
         if read.touch.is_some() && !read.meta && route.is_none() {
             self.tally.all.touch_misses += 1;

@@ -1,0 +1,132 @@
+//! Compressing values in the background. Writers store them raw. One step copies a segment's values,
+//! compresses them with no shard locked, and swaps in those that have not changed meanwhile.
+
+mod learner;
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use self::learner::Learners;
+pub use self::learner::is_worth_it;
+use super::Store;
+use super::codec::{Encoder, decompress, looks_random};
+use super::items::{RawValue, Shrunk};
+use super::scope::Scope;
+use crate::clock::Time;
+use crate::memory::ValueWriter;
+
+/// A step ends once its results take this much memory.
+const STEP_BYTES: usize = 256 << 10;
+/// While nothing is worth trying, at least one segment in this many is still looked at.
+const MOST_SKIPPED: usize = 64;
+
+#[derive(Default)]
+pub struct Compression {
+    /// Taken before a shard's lock, and never by a worker.
+    compressor: Mutex<Option<Compressor>>,
+    /// Bans that the compressor has yet to hear of. It is `None` until there is a compressor.
+    bans: Mutex<Option<Vec<Scope>>>,
+}
+
+impl Compression {
+    pub fn note_ban(&self, scope: &Scope) {
+        self.bans.lock().iter_mut().for_each(|bans| bans.push(scope.clone()));
+    }
+}
+
+struct Compressor {
+    encoder: Encoder,
+    learners: Learners,
+    /// Segments in a row that had nothing worth trying. As many are skipped after each.
+    fruitless: usize,
+    to_skip: usize,
+}
+
+impl Store {
+    /// Compresses the oldest raw segment of each shard. Returns whether there was any.
+    pub fn compress_step(&self, now: Time) -> bool {
+        let mut compressor = self.compression.compressor.lock();
+        if !self.options().compress && !self.shards[0].lock().routes().any_compresses() {
+            return false;
+        }
+        let compressor = compressor.get_or_insert_with(|| {
+            *self.compression.bans.lock() = Some(Vec::new());
+            Compressor {
+                encoder: Encoder::new(&self.memory().items),
+                learners: Learners::new(),
+                fruitless: 0,
+                to_skip: 0,
+            }
+        });
+        let mut busy = false;
+        for shard in &self.shards {
+            compressor.to_skip -= shard.lock().items.skip_raw(compressor.to_skip);
+            let Some(raw) = shard.lock().items.copy_raw() else { continue };
+            // After the copy, so that nothing written since a ban meets a dictionary from before it.
+            self.tell_of_bans(&mut compressor.learners);
+            let (mut shrunk, mut bytes, mut tried) = (Vec::new(), 0, false);
+            for value in raw.values() {
+                let result = compressor.shrink(&value, self, &mut tried);
+                bytes += result.as_ref().map_or(0, |shrunk| shrunk.value.as_ref().len());
+                shrunk.push(result);
+                if bytes > STEP_BYTES {
+                    break;
+                }
+            }
+            if tried {
+                compressor.fruitless = 0;
+            } else if !raw.is_empty() {
+                compressor.fruitless = (compressor.fruitless + 1).min(MOST_SKIPPED);
+                compressor.to_skip = compressor.fruitless - 1;
+            }
+            shard.lock().items.swap_in(&raw, shrunk, now);
+            busy = true;
+        }
+        compressor.learners.forget_idle(self.stamp());
+        busy
+    }
+
+    /// Compresses once memory is half full: until then, it would only make hits slower.
+    pub(super) fn maintain_compression(&self, now: Time) -> bool {
+        if let Some(compressor) = &mut *self.compression.compressor.lock() {
+            self.tell_of_bans(&mut compressor.learners);
+        }
+        self.memory().used() > self.memory().limit() / 2 && self.compress_step(now)
+    }
+
+    fn tell_of_bans(&self, learners: &mut Learners) {
+        let bans = self.compression.bans.lock().as_mut().map(std::mem::take);
+        for scope in bans.unwrap_or_default() {
+            let routes = self.shards[0].lock().routes().clone();
+            learners.forget(&scope, &routes);
+        }
+    }
+}
+
+impl Compressor {
+    fn shrink(&mut self, raw: &RawValue<'_>, store: &Store, tried: &mut bool) -> Option<Shrunk> {
+        if raw.value.chunks().next().is_some_and(looks_random) {
+            return None;
+        }
+        let (memory, value) = (store.memory(), &*raw.value.contiguous());
+        let mut learner = self.learners.find(raw.route, raw.key, value.len(), memory, store.stamp());
+        if learner.as_mut().is_some_and(|learner| !learner.study(value, &mut self.encoder, &memory.items)) {
+            return None;
+        }
+        *tried = true;
+        let encoding = learner.and_then(|learner| learner.encoding.as_ref());
+        let compressed = self.encoder.compress(value, encoding);
+        let dictionary = encoding.map(|encoding| Arc::clone(&encoding.dictionary));
+        // The raw bytes are about to go for good, so it is worth a tenth more time to see that they come back.
+        let mut decoded = vec![0; value.len()];
+        let is_good = is_worth_it(compressed.len() + Shrunk::OVERHEAD, value.len())
+            && decompress(&compressed, dictionary.as_deref(), &mut decoded)
+            && decoded == value;
+        is_good.then(|| {
+            let mut writer = ValueWriter::new(memory, memory.items.charge(0));
+            writer.push(&compressed);
+            Shrunk { value: writer.finish(), dictionary }
+        })
+    }
+}
