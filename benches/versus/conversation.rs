@@ -7,7 +7,7 @@ use std::time::Instant;
 use anyhow::{Result, anyhow};
 use hdrhistogram::Histogram;
 
-use crate::data::{self, Id, KEY_LEN};
+use crate::data::{self, Id, KEY_LEN, Samples};
 
 const BINARY_HEADER: usize = 24;
 const BINARY_GET: u8 = 0;
@@ -70,6 +70,8 @@ pub struct Conversation {
     protocol: Protocol,
     /// The value sizes that a hit may have.
     sizes: RangeInclusive<usize>,
+    /// They take the place of the usual values, in the text protocols.
+    pub samples: Option<Samples>,
     awaited: VecDeque<Awaited>,
     pub requests: Vec<u8>,
     /// What `gets` has returned and `cas` has yet to use.
@@ -78,7 +80,14 @@ pub struct Conversation {
 
 impl Conversation {
     pub fn new(protocol: Protocol, sizes: RangeInclusive<usize>) -> Self {
-        Conversation { protocol, sizes, awaited: VecDeque::new(), requests: Vec::new(), tokens: Vec::new() }
+        Conversation {
+            protocol,
+            sizes,
+            samples: None,
+            awaited: VecDeque::new(),
+            requests: Vec::new(),
+            tokens: Vec::new(),
+        }
     }
 
     pub fn is_waiting(&self) -> bool {
@@ -190,7 +199,10 @@ impl Conversation {
     }
 
     fn block(&mut self, id: Id, size: usize) {
-        data::write_value(&mut self.word("\r\n").requests, id, size);
+        match self.word("\r\n").samples {
+            Some(samples) => self.requests.extend_from_slice(samples.of(id)),
+            None => data::write_value(&mut self.requests, id, size),
+        }
         self.word("\r\n");
     }
 
@@ -306,7 +318,10 @@ impl Conversation {
 
     fn check_hit(&self, id: Id, value: &[u8], reply_len: usize, tally: &mut Tally) -> Reply {
         tally.hits += 1;
-        let right = self.sizes.contains(&value.len()) && data::is_value_of(id, value);
+        let right = match self.samples {
+            Some(samples) => value == samples.of(id),
+            None => self.sizes.contains(&value.len()) && data::is_value_of(id, value),
+        };
         if right { Reply::Took(reply_len) } else { Reply::Wrong }
     }
 }

@@ -45,3 +45,17 @@ pub fn is_value_of(id: Id, value: &[u8]) -> bool {
     let (head, rest) = value.split_at(value.len().min(STAMP_LEN));
     stamp(id).starts_with(head) && rest == filler(id, rest.len())
 }
+
+/// Real values, which keys take in turn.
+#[derive(Clone, Copy)]
+pub struct Samples(pub &'static [&'static [u8]]);
+
+impl Samples {
+    pub fn of(self, id: Id) -> &'static [u8] {
+        self.0[id as usize % self.0.len()]
+    }
+
+    pub fn mean_len(self) -> usize {
+        self.0.iter().map(|value| value.len()).sum::<usize>() / self.0.len()
+    }
+}

@@ -11,7 +11,7 @@ use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token};
 
 use crate::conversation::{Conversation, Protocol, Tally};
-use crate::data::Id;
+use crate::data::{Id, Samples};
 use crate::stream::{Endpoint, PATIENCE, Stream};
 
 /// How many bytes of requests go out at a time when nothing is being timed.
@@ -111,6 +111,11 @@ impl Load {
             load.finish(|_| {})?;
         }
         Ok(load)
+    }
+
+    pub fn with_samples(mut self, samples: Samples) -> Self {
+        self.connections.iter_mut().for_each(|connection| connection.conversation.samples = Some(samples));
+        self
     }
 
     /// Has `batch` write a connection's next requests each time its last are answered, until it writes none.

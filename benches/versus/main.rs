@@ -1,7 +1,7 @@
 //! Larder against memcached: both binaries take the same loads in turn, and the figures come out as
 //! Markdown tables. Linux only, with two cores or more.
 //!
-//! `throughput`, `latency`, `memory`, `replay` and `purge` hold the scenarios. They start a `server`
+//! `throughput`, `latency`, `memory`, `real`, `replay` and `purge` hold the scenarios. They start a `server`
 //! and drive it with a `load`, whose `conversation`s write the requests and check every reply.
 
 mod chart;
@@ -11,6 +11,7 @@ mod latency;
 mod load;
 mod memory;
 mod purge;
+mod real;
 mod replay;
 mod report;
 mod server;
@@ -47,7 +48,10 @@ struct Arguments {
     turn: Duration,
     #[command(flatten)]
     replay: replay::Options,
-    /// Draw the ratios of the `main/` and `memory/fill/` scenarios into this SVG file
+    /// A folder of `.bin.xz` files of real values, each after its length in 32 bits, little-endian
+    #[arg(long, env = "VALUES")]
+    values: Option<PathBuf>,
+    /// Draw the ratios of the `main/`, `memory/fill/` and `real/density/` scenarios into this SVG file
     #[arg(long)]
     chart: Option<PathBuf>,
     /// `cargo bench` passes this
@@ -66,8 +70,9 @@ fn main() -> Result<()> {
     throughput::run(&mut report, &contenders, arguments.rounds, arguments.turn);
     latency::run(&mut report, &contenders, arguments.rounds);
     memory::run(&mut report, &contenders);
+    real::run(&mut report, &contenders, arguments.values.as_deref(), arguments.rounds)?;
     replay::run(&mut report, &contenders, &arguments.replay)?;
-    purge::run(&mut report, &contenders[0]);
+    purge::run(&mut report, &contenders[0], arguments.rounds);
 
     if let Some(path) = arguments.chart {
         std::fs::write(&path, chart::draw(&report.bars)).with_context(|| path.display().to_string())?;

@@ -1,4 +1,4 @@
-//! `purge` over ten million items: how soon it answers, and what its sweep costs other keys' hits.
+//! `purge`: how soon one of ten million items answers, and what one or many cost other keys' hits.
 //! memcached has no such command.
 
 use std::ops::Range;
@@ -10,7 +10,7 @@ use crate::conversation::Protocol;
 use crate::data::{Id, KEY_PREFIX};
 use crate::latency::{percentiles, show};
 use crate::load::Load;
-use crate::report::Report;
+use crate::report::{Report, count, median};
 use crate::server::{Contender, Setup};
 use crate::stream::PATIENCE;
 
@@ -57,10 +57,48 @@ fn measure(larder: &Contender) -> Result<String> {
     ))
 }
 
-pub fn run(report: &mut Report, larder: &Contender) {
+/// Reads a second of a million items: alone, beside 100 purges a second, and after 1,000 at once.
+fn measure_many(larder: &Contender, rounds: u8) -> Result<String> {
+    const READ: Range<Id> = KEPT.start..KEPT.start + 1_000_000;
+    const TURN: Duration = Duration::from_secs(2);
+    let server = larder.start(Setup::with_memory(256))?;
+    server.fill(READ, 100..=100, 0)?;
+    let mut load = Load::connect(&server.endpoint, 32, Protocol::Text, 100..=100)?;
+    let (mut random, mut users) = (fastrand::Rng::with_seed(6), fastrand::Rng::with_seed(7));
+    // The prefixes differ from the keys that are read only after the part that all keys share.
+    let mut purge = || server.ask(&format!("purge {KEY_PREFIX}0{}", users.u32(..100_000)), "OK");
+    let mut rates = [const { Vec::new() }; 3];
+    for _ in 0..rounds {
+        for (rates, (burst, a_second)) in rates.iter_mut().zip([(0, 0.0), (0, 100.0), (1000, 0.0)]) {
+            // Long enough for the sweep of the last turn's purges to end.
+            std::thread::sleep(TURN);
+            (0..burst).try_for_each(|_| purge().map(drop))?;
+            let (start, mut purges, mut failures) = (Instant::now(), 0.0, 0);
+            let tally = load.closed_loop(|conversation| {
+                if purges < start.elapsed().as_secs_f64() * a_second {
+                    (purges, failures) = (purges + 1.0, failures + usize::from(purge().is_err()));
+                }
+                if start.elapsed() < TURN {
+                    (0..16).for_each(|_| conversation.get(random.u32(READ)));
+                }
+            })?;
+            ensure!(failures == 0 && tally.missed.is_empty(), "purges failed, or other keys went missing");
+            rates.push(tally.keys as f64 / start.elapsed().as_secs_f64());
+        }
+    }
+    let [alone, steady, burst] = rates.map(median);
+    Ok(format!("{} | {:.0}% | {:.0}%", count(alone), 100.0 * steady / alone, 100.0 * burst / alone))
+}
+
+pub fn run(report: &mut Report, larder: &Contender, rounds: u8) {
     report.table(
         "Purging 10 million items, beside 20,000 hits a second",
         "Answered in | Swept in | Hits before, p50 / p99 / p99.9 in µs | During the sweep",
     );
-    report.row("purge", |_| measure(larder));
+    report.row("purge/one", |_| measure(larder));
+    report.table(
+        "Reads of a million items, pipeline 16, beside purges of other keys",
+        "Reads a second | With 100 purges a second | In the 2 s after 1,000 at once",
+    );
+    report.row("purge/many", |_| measure_many(larder, rounds));
 }

@@ -39,6 +39,8 @@ pub struct Setup {
     pub routes: usize,
     /// Larder only: the routes are published on a gateway.
     pub gateway: bool,
+    /// For Larder only.
+    pub compress: bool,
     /// Larder only.
     pub eviction: Option<&'static str>,
     /// memcached only: start with the hash table that it would have grown for this many items. It doubles
@@ -56,6 +58,7 @@ impl Setup {
             transport,
             routes: 0,
             gateway: false,
+            compress: false,
             eviction: None,
             expected_items: 0,
         }
@@ -109,6 +112,7 @@ impl Contender {
         if Uid::effective().is_root() {
             command.args(["-u", "root"]);
         }
+        command.args(setup.compress.then_some("--compress"));
         if let Some(policy) = setup.eviction {
             command.args(["--eviction", policy]);
         }

@@ -11,6 +11,10 @@ use crate::clock::Time;
 const IDLE_PAUSE: Duration = Duration::from_millis(200);
 /// Between steps, so that a long sweep takes turns with the workers for locks and cores.
 const BUSY_PAUSE: Duration = Duration::from_micros(20);
+/// Writers sweep for themselves when they need room. So beyond a first burst, sweeping here takes only one
+/// part in this many of the time, and a stream of purges cannot crowd out the reads.
+const TIDY_PARTS: u32 = 20;
+const TIDY_BURST: Duration = Duration::from_millis(50);
 /// Each period, half of the free memory beyond this goes back to the system.
 const KEEP_RESIDENT: usize = 4 << 20;
 const RELEASE_EVERY: Duration = Duration::from_secs(1);
@@ -18,9 +22,14 @@ const RELEASE_EVERY: Duration = Duration::from_secs(1);
 /// The thread ends with the cache.
 pub fn spawn(cache: Weak<Cache>) {
     let (mut released, mut pause) = (Instant::now(), IDLE_PAUSE);
+    // How long it would take to pay off the time spent on tidying.
+    let mut tidy_debt = Duration::ZERO;
     let maintain = move || {
         while let Some(cache) = cache.upgrade() {
-            let busy = cache.store.maintain(Time::now());
+            let (started, may_tidy) = (Instant::now(), tidy_debt <= TIDY_BURST * TIDY_PARTS);
+            let mut busy = may_tidy && cache.store.tidy(Time::now());
+            tidy_debt += started.elapsed() * TIDY_PARTS;
+            busy |= cache.store.maintain(Time::now());
             cache.memory().tidy();
             if released.elapsed() >= RELEASE_EVERY {
                 released = Instant::now();
@@ -29,6 +38,7 @@ pub fn spawn(cache: Weak<Cache>) {
             drop(cache);
             pause = if busy { BUSY_PAUSE } else { (pause * 4).min(IDLE_PAUSE) };
             thread::sleep(pause);
+            tidy_debt = tidy_debt.saturating_sub(started.elapsed());
         }
     };
     thread::Builder::new().name("maintain".into()).spawn(maintain).expect("cannot start a thread");

@@ -288,16 +288,21 @@ impl Store {
         }
     }
 
-    /// One step of background work in each shard that has any. Returns whether there may be more.
-    pub fn maintain(&self, now: Time) -> bool {
-        self.flush_if_due(now);
-        let mut busy = self.memory().budget.lower_ceiling();
+    /// One step of reclaiming memory in each shard that has any to give. Returns whether there may be more.
+    pub fn tidy(&self, now: Time) -> bool {
+        let mut busy = false;
         for shard in &self.shards {
             let mut shard = shard.lock();
             busy |= self.options().sweep && shard.items.tidy_step(Thrift::IDLE, now);
             MutexGuard::unlock_fair(shard);
         }
-        busy |= self.maintain_compression(now);
+        busy
+    }
+
+    /// One step of the background work that should not wait. Returns whether there may be more.
+    pub fn maintain(&self, now: Time) -> bool {
+        self.flush_if_due(now);
+        let busy = self.memory().budget.lower_ceiling() | self.maintain_compression(now);
         self.make_room(0, now);
         busy
     }

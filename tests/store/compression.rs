@@ -95,7 +95,7 @@ fn a_flush_or_the_purge_of_a_family_takes_its_dictionary_too() {
         let empty = store.memory().used();
         assert!(ratio(&store, "doc:", 1, 0..3000) > 2.0);
         store.ban(&scope, START);
-        while store.maintain(START) {}
+        while store.tidy(START) | store.maintain(START) {}
         assert!(store.memory().used() <= empty, "{} > {empty}", store.memory().used());
         assert_eq!(ratio(&store, "doc:", 1, 0..200), 1.0);
     }

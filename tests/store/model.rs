@@ -99,7 +99,7 @@ impl Pair {
                 self.change(&key, None);
             }
             177..187 => self.now.0 += pick(24)? as u32,
-            187..193 => _ = self.store.maintain(self.now),
+            187..193 => _ = self.store.tidy(self.now) | self.store.maintain(self.now),
             193..196 => _ = self.store.compress_step(self.now),
             196 if pick(8)? == 0 => self.store.set_routes(&self.tables[pick(2)?], true, self.now),
             197 if pick(3)? == 0 => {

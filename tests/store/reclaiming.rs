@@ -5,7 +5,7 @@ use larder::store::Scope;
 use super::*;
 
 fn maintain(store: &Store, now: Time) {
-    assert!((0..100_000).any(|_| !store.maintain(now)), "maintenance never ends");
+    assert!((0..100_000).any(|_| !store.tidy(now)), "maintenance never ends");
     store.check_invariants();
 }
 
