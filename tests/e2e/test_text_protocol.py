@@ -274,6 +274,18 @@ def test_the_largest_value_that_memcached_takes_fits(wire, flags, overhead):
     assert wire.get("key") == largest
 
 
+def test_a_token_from_before_a_restart_matches_nothing(start_larder):
+    values = {f"key{n}": b"value" for n in range(300)}
+
+    def tokens_of_a_new_server():
+        client = start_larder().client()
+        assert client.set_many(values) == []
+        return [int(token) for _, token in client.gets_many(values).values()]
+
+    before, after = tokens_of_a_new_server(), tokens_of_a_new_server()
+    assert max(before) < min(after) <= max(after) < 2**53
+
+
 def test_writes_change_the_cas_token_and_touches_do_not(wire):
     def token():
         return wire.ask("mg k c").removeprefix(b"HD c").decode()

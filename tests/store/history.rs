@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::SeqCst};
 use std::thread;
 
 use larder::command::{Cas, Count};
-use larder::store::Scope;
+use larder::store::{Scope, Totals};
 
 use super::*;
 
@@ -83,7 +83,17 @@ impl History {
 
 #[test]
 fn no_wrong_value_no_lost_increment_and_one_winner_for_each_token() {
-    let store = store(Policy::Lru, 8 * MIB);
+    let totals = run_history(store(Policy::Lru, 8 * MIB));
+    assert!(totals.counters.evictions > 0 && totals.counters.segments_compacted > 0, "{totals:?}");
+}
+
+#[test]
+fn nor_with_compression() {
+    let store = Store::new(StoreOptions { memory: 4 * MIB, compress: true, ..StoreOptions::default() });
+    assert!(run_history(store).compressed_items > 0);
+}
+
+fn run_history(store: Store) -> Totals {
     // A reserve, so that the two tallies cannot be evicted.
     reserve(&store, "kept:{name}", 4096);
     let history =
@@ -101,6 +111,7 @@ fn no_wrong_value_no_lost_increment_and_one_winner_for_each_token() {
                         .store
                         .ban(&Scope::Prefix(format!("churn{}", now.0 / 128 % 8).as_bytes().into()), now);
                 }
+                history.store.tidy(now);
                 history.store.maintain(now);
                 thread::sleep(Duration::from_micros(200));
             }
@@ -118,7 +129,8 @@ fn no_wrong_value_no_lost_increment_and_one_winner_for_each_token() {
         history.winning_tokens.lock().unwrap().len().to_string()
     );
     history.store.check_invariants();
-    let counters = history.store.totals(START).counters;
-    let activity = [counters.evictions, counters.reclaimed, counters.segments_compacted, counters.cas_badval];
-    assert!(activity.iter().all(|&count| count > 0), "{counters:?}");
+    super::compression::compress_all(&history.store);
+    let totals = history.store.totals(START);
+    assert!(totals.counters.reclaimed > 0 && totals.counters.cas_badval > 0, "{totals:?}");
+    totals
 }

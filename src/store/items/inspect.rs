@@ -17,6 +17,8 @@ pub struct Entry<'a> {
     /// Its value is left out, and `len` bytes long.
     pub item: Item<'a>,
     pub len: usize,
+    /// Its header, key and value, as clients are told: compression does not change it.
+    pub size: usize,
     /// The bytes that it takes from the budget.
     pub weight: usize,
     /// The bytes that compression takes off its value.
@@ -34,6 +36,7 @@ impl Items {
             key: record.key(),
             item: self.describe(at, now),
             len: self.value_len(at),
+            size: record.size_without_value() + self.value_len(at),
             weight: self.log.weight(record),
             saved: self.value_len(at) - self.log.value(record).len(),
             source: record.routing().map(|routing| (routing.source, routing.since)),

@@ -252,6 +252,11 @@ impl Record {
         self.tail_start() + self.tail_len()
     }
 
+    /// Its size apart from its value, and from the fields that say how that is kept.
+    pub fn size_without_value(&self) -> usize {
+        self.tail_start() - offset_of(ROUTED, self.shape()) + offset_of(PAGES, self.shape())
+    }
+
     /// Whether `attributes` need just the optional fields that it has.
     #[inline]
     pub fn has_fields_of(&self, attributes: &Attributes<'_>) -> bool {
