@@ -136,7 +136,8 @@ pub fn read_through(
 }
 
 /// The percentage of misses when each key is read once, half a cache of writes after its own.
-fn read_once(contender: &Contender, setup: Setup, size: usize) -> Result<f64> {
+/// Misses that come before a key's write are not counted.
+fn read_once(contender: &Contender, setup: Setup, size: usize, misses_first: bool) -> Result<f64> {
     /// The key, and about what memcached adds to an item.
     const OVERHEAD: usize = 80;
     let lag = ((setup.memory_mib << 20) / 2 / (size + OVERHEAD)) as Id;
@@ -144,10 +145,14 @@ fn read_once(contender: &Contender, setup: Setup, size: usize) -> Result<f64> {
     let server = contender.start(setup)?;
     server.fill(0..lag, size..=size, 0)?;
     let tally = server.bulk_load(size..=size)?.for_each(0..reads, |conversation, id| {
+        if misses_first {
+            conversation.get(id + lag);
+        }
         conversation.set_quietly(id + lag, size, 0);
         conversation.get(id);
     })?;
-    Ok(percent(tally.missed.len(), reads as usize))
+    let expected = if misses_first { reads as usize } else { 0 };
+    Ok(percent(tally.missed.len() - expected, reads as usize))
 }
 
 /// The traces of a folder, by name.
@@ -168,9 +173,12 @@ pub fn run(report: &mut Report, contenders: &Contenders, options: &Options) -> R
     let setup = Setup::with_memory(options.trace_memory);
     let title = format!("Keys written once and read once, half of -m {} later", setup.memory_mib);
     report.table(&title, "Larder misses | memcached");
-    for size in [100, 1_000, 30_000] {
-        report.row(&format!("hits/once/{size}b"), |_| {
-            let [ours, theirs] = each(contenders, |contender| read_once(contender, setup, size))?;
+    for ((name, misses_first), size) in
+        [("once", false), ("once-after-miss", true)].into_iter().cartesian_product([100, 1_000, 30_000])
+    {
+        report.row(&format!("hits/{name}/{size}b"), |_| {
+            let [ours, theirs] =
+                each(contenders, |contender| read_once(contender, setup, size, misses_first))?;
             Ok(format!("{ours:.1}% | {theirs:.1}%"))
         });
     }

@@ -5,7 +5,7 @@
 //! garbage, and only then live records.
 
 use super::Store;
-use super::items::{Policy, QueueAge, Thrift, Victim};
+use super::items::{PROMISE, Policy, QueueAge, Thrift, Tier, Victim};
 use super::routes::RouteId;
 use super::shared::Stamp;
 use crate::clock::Time;
@@ -14,7 +14,7 @@ use crate::memory::BLOCK;
 /// Cleaning starts when less than one part in this many is free. Records that deserve to stay are
 /// moved during the writes that use it up, so no single write has to move them all.
 const HEADROOM_PARTS: usize = 256;
-/// Steps of one call after which it no longer sweeps, and after which it spares nothing.
+/// Steps of one call after which it no longer sweeps, and after which it spares only what was promised.
 const PATIENT_STEPS: usize = 8;
 const MERCIFUL_STEPS: usize = 4096;
 
@@ -101,8 +101,8 @@ impl Store {
         }
     }
 
-    /// The queues whose turn it is: the oldest, in the tier that is over its share, of the owners
-    /// that are over their reserve.
+    /// The queues whose turn it is: the oldest, in the tier that is due, of the owners that are over
+    /// their reserve.
     fn victims(&self, eligible: impl Fn(&Victim) -> bool) -> Vec<Victim> {
         let mut queues: Vec<(Victim, usize)> = Vec::new();
         let mut owners: Vec<(RouteId, isize)> = Vec::new();
@@ -128,15 +128,16 @@ impl Store {
             queues.iter_mut().for_each(|(victim, _)| victim.spare = BLOCK);
         }
         queues.retain(|(victim, _)| eligible(victim));
-        let mut weights = [0; 2];
-        queues.iter().for_each(|(victim, weight)| weights[victim.queue.tier as usize] += weight);
-        let tier = self.shared.balance.over_its_share(weights);
-        if queues.iter().any(|(victim, _)| victim.queue.tier == tier) {
-            queues.retain(|(victim, _)| victim.queue.tier == tier);
-        }
         let stamp = self.shared.stamp();
-        let greatest_age = queues.iter().map(|(victim, _)| stamp.wrapping_sub(victim.oldest)).max();
-        queues.retain(|(victim, _)| Some(stamp.wrapping_sub(victim.oldest)) == greatest_age);
+        let age = |victim: &Victim| Some(stamp.wrapping_sub(victim.oldest));
+        let (mut weights, mut ages) = ([0; Tier::ALL.len()], [None; Tier::ALL.len()]);
+        for (victim, weight) in &queues {
+            let tier = victim.queue.tier as usize;
+            weights[tier] += weight;
+            ages[tier] = ages[tier].max(age(victim));
+        }
+        let tier = Tier::to_evict(weights, ages);
+        queues.retain(|(victim, _)| victim.queue.tier == tier && age(victim) == ages[tier as usize]);
         let count = queues.len();
         queues
             .into_iter()
@@ -150,7 +151,7 @@ impl Store {
     }
 
     /// Makes room for `bytes` more of a route, but evicts nothing written to its queues since
-    /// `stamp`. Returns whether they fit.
+    /// `stamp`, and breaks no promise. Returns whether they fit.
     pub fn has_room_beyond(&self, route: RouteId, stamp: Stamp, bytes: usize, now: Time) -> bool {
         // Twice the headroom, so that other writers' cleaning does not start on those records either.
         let wanted = bytes + 2 * self.headroom();
@@ -162,7 +163,12 @@ impl Store {
             }
             let owner = self.shards[0].lock().routes().owner(route);
             let is_older = |victim: &Victim| (victim.oldest.wrapping_sub(stamp) as i32) < 0;
-            match self.victims(|victim| victim.queue.owner != owner || is_older(victim)).pop() {
+            let is_promised = |victim: &Victim| {
+                victim.queue.tier == Tier::Promised && self.stamp().wrapping_sub(victim.oldest) < PROMISE
+            };
+            let may_go =
+                |victim: &Victim| (victim.queue.owner != owner || is_older(victim)) && !is_promised(victim);
+            match self.victims(may_go).pop() {
                 Some(victim) => self.run(Job::Evict(victim), true, now),
                 None => return false,
             }

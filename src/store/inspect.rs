@@ -39,7 +39,18 @@ impl Store {
             if only.is_none() {
                 *shard.read_sample() = Default::default();
             }
+            shard.items.report_reads();
         }
+        if only.is_none() {
+            self.shared.sample.lock().restart();
+        }
+    }
+
+    /// Multiples of the memory limit, each with the hit ratio that recent reads would have had with that
+    /// much. There is no answer until there have been enough reads.
+    pub fn sizing(&self) -> Option<[(f64, f64); 4]> {
+        self.shards.iter().for_each(|shard| shard.lock().items.report_reads());
+        self.shared.sample.lock().sizing()
     }
 
     /// Shows a key's entry, if it has one. It is given a token if `with_cas` is set.

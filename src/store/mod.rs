@@ -244,6 +244,9 @@ impl Store {
     pub fn ban(&self, scope: &Scope, now: Time) {
         self.shards.iter().for_each(|shard| shard.lock().ban(scope, now));
         self.compression.note_ban(scope);
+        if matches!(scope, Scope::Everything) {
+            self.shared.sample.lock().clear();
+        }
     }
 
     /// Whether another ban of a prefix should wait. Each call helps the sweep along.

@@ -4,15 +4,18 @@ use std::hash::{BuildHasher, Hasher};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
+use parking_lot::Mutex;
+
 use super::StoreOptions;
-use super::items::{Balance, Policy};
+use super::items::{Policy, Price, Sample};
 use super::routes::Rules;
 use super::versions::{Version, Versions};
 use crate::memory::{BLOCK, Memory};
 
-/// Age, counted in bytes written to the whole store: [`STAMPS_PER_TURNOVER`] to each `-m`.
+/// Age, counted in bytes written to the whole store: [`STAMPS_PER_TURNOVER`] to each `-m`. The store's
+/// own moves do not count.
 pub type Stamp = u32;
-pub const STAMPS_PER_TURNOVER: u64 = 128;
+pub const STAMPS_PER_TURNOVER: Stamp = 128;
 
 /// Whether a write may take more memory.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -24,7 +27,10 @@ pub enum Space {
 pub struct Shared {
     pub options: StoreOptions,
     pub memory: Arc<Memory>,
-    pub balance: Balance,
+    /// These two locks are taken after a shard's, and never together.
+    pub sample: Mutex<Sample>,
+    pub price: Mutex<Price>,
+    pub evicted: Odometer,
     pub versions: Versions,
     /// Seeded for each process, so that clients cannot aim keys at one bucket.
     hasher: foldhash::quality::RandomState,
@@ -35,9 +41,12 @@ pub struct Shared {
 
 impl Shared {
     pub fn new(options: StoreOptions) -> Shared {
+        let memory = Memory::with_eviction(options.memory, options.policy != Policy::Ttl);
         Shared {
-            memory: Memory::with_eviction(options.memory, options.policy != Policy::Ttl),
-            balance: Balance::default(),
+            sample: Mutex::new(Sample::new(options.policy, memory.limit(), &memory.items)),
+            price: Mutex::default(),
+            evicted: Odometer::default(),
+            memory,
             versions: Versions::default(),
             hasher: Default::default(),
             written: Odometer::default(),
@@ -93,6 +102,6 @@ impl Odometer {
     }
 
     pub fn add(&self, bytes: usize, limit: usize) {
-        self.0.fetch_add(((bytes as u64 * STAMPS_PER_TURNOVER) << 24) / limit as u64, Relaxed);
+        self.0.fetch_add(((bytes as u64 * u64::from(STAMPS_PER_TURNOVER)) << 24) / limit as u64, Relaxed);
     }
 }

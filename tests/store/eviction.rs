@@ -2,6 +2,7 @@
 
 use std::num::NonZero;
 
+use larder::command::Count;
 use lru::LruCache;
 
 use super::*;
@@ -10,6 +11,127 @@ const POLICIES: [Policy; 3] = [Policy::Lru, Policy::Lfu, Policy::Fifo];
 
 fn read_each(store: &Store, prefix: &str, count: usize, times: usize) {
     (0..times * count).for_each(|n| assert!(get(store, &format!("{prefix}{}", n % count))));
+}
+
+/// Writes values of `len` bytes, each after a miss, until they come to `bytes`.
+fn read_through(store: &Store, prefix: &str, bytes: usize, len: usize) {
+    (0..bytes / len)
+        .map(|n| format!("{prefix}{n}"))
+        .for_each(|key| assert!(get(store, &key) || set(store, &key, len)));
+}
+
+/// A cache that has long been full of items that are all read often.
+fn hot_store() -> Store {
+    let (store, mut random) = (store(Policy::Lru, 8 * MIB), fastrand::Rng::with_seed(1));
+    for key in (0..80_000).map(|_| format!("hot{}", random.usize(..10_000))) {
+        assert!(get(&store, &key) || set(&store, &key, 1000));
+    }
+    store
+}
+
+fn add(store: &Store, key: &str) -> bool {
+    let write = Write::new(Mode::Add, b"1"[..].into(), 0, Ttl::from_wire(3600));
+    run(store, key, Command::Write(write), START, |outcome| matches!(outcome, Outcome::Stored { .. }))
+}
+
+fn increment(store: &Store, key: &str) -> u64 {
+    let count = Count { delta: 1, create: Some((1, Ttl::FOREVER)), ..Count::default() };
+    run(store, key, Command::Count(count), START, |outcome| match outcome {
+        Outcome::Counted { value, .. } => value,
+        _ => panic!("{key} is not a counter"),
+    })
+}
+
+/// The ways to write a third of the memory: with and without misses, and in small and large values.
+fn write_a_third(store: &Store, round: usize) {
+    let (prefix, len) = (format!("round{round}:"), [1000, 30_000][round / 2 % 2]);
+    match round % 2 {
+        0 => read_through(store, &prefix, 8 * MIB / 3, len),
+        _ => fill(store, &prefix, 8 * MIB / 3 / len, len),
+    }
+}
+
+#[test]
+fn a_lock_is_not_taken_twice_while_a_third_of_the_memory_is_written() {
+    let store = hot_store();
+    for round in 0..8 {
+        let locks = || (0..300).map(|n| format!("lock{round}:{n}"));
+        // Some clients look before they add, which must not make the lock pass for a fill.
+        locks().step_by(2).for_each(|lock| assert!(!get(&store, &lock)));
+        assert!(locks().all(|lock| add(&store, &lock)));
+        write_a_third(&store, round);
+        assert_eq!(locks().filter(|lock| add(&store, lock)).count(), 0, "round {round}");
+    }
+}
+
+#[test]
+fn sessions_and_counters_outlast_a_third_of_the_memory() {
+    let store = hot_store();
+    for round in 0..8 {
+        let (sessions, counter) = (format!("session{round}:"), format!("counter{round}"));
+        fill(&store, &sessions, 100, 500);
+        assert!(!get(&store, &counter));
+        assert_eq!(increment(&store, &counter), 1);
+        write_a_third(&store, round);
+        assert_eq!(
+            (surviving(&store, &sessions, 100), increment(&store, &counter)),
+            (100, 2),
+            "round {round}"
+        );
+    }
+}
+
+#[test]
+fn an_overwrite_outlasts_a_third_of_the_memory_wherever_its_record_lies() {
+    // The same length is written in place, and a greater one is not.
+    for (round, len) in [1000, 1000, 1000, 1000, 1100, 1100].into_iter().enumerate() {
+        let (store, mut random) = (store(Policy::Lru, 8 * MIB), fastrand::Rng::with_seed(round as u64));
+        fill(&store, "old", 7500, 1000);
+        // Everything has been overwritten at some time, so that alone sets nothing apart.
+        (0..20_000 + 700 * round)
+            .for_each(|_| assert!(set(&store, &format!("old{}", random.usize(..7500)), 1000)));
+        fill(&store, "old", 50, len);
+        write_a_third(&store, round);
+        assert_eq!(surviving(&store, "old", 50), 50, "round {round}");
+    }
+}
+
+#[test]
+fn a_busy_counter_does_not_use_up_the_promise_to_a_lock() {
+    let store = hot_store();
+    assert!(add(&store, "lock"));
+    (1..200_000).for_each(|n| assert_eq!(increment(&store, "a counter with a rather long name"), n));
+    read_through(&store, "later", 2 * MIB, 1000);
+    assert!(!add(&store, "lock"));
+}
+
+#[test]
+fn giving_old_items_their_tokens_does_not_push_out_a_new_lock() {
+    let store = store(Policy::Lru, 8 * MIB);
+    fill(&store, "old", 9000, 1000);
+    assert!(add(&store, "lock"));
+    for n in 0..9000 {
+        run(
+            &store,
+            &format!("old{n}"),
+            Command::Read(Read { wants_cas: true, ..Read::default() }),
+            START,
+            |_| (),
+        );
+    }
+    write_a_third(&store, 1);
+    assert!(!add(&store, "lock"));
+}
+
+#[test]
+fn the_limit_holds_when_reserves_leave_too_little_for_the_promise() {
+    let store = store(Policy::Lru, 8 * MIB);
+    reserve(&store, "user{id:int}", 6 * MIB);
+    fill(&store, "user", 5800, 1000);
+    fill(&store, "other", 10_000, 1000);
+    assert!(store.memory().used() <= 8 * MIB);
+    assert_eq!(surviving(&store, "user", 5800), 5800);
+    assert!(get(&store, "other9999"));
 }
 
 #[test]
@@ -22,16 +144,6 @@ fn only_lru_keeps_a_working_set_through_a_long_scan() {
         surviving(&store, "hot", 2000)
     });
     assert_eq!(kept, [2000, 0, 0]);
-}
-
-#[test]
-fn lru_lets_what_was_read_even_once_outlive_what_was_not() {
-    let store = store(Policy::Lru, 8 * MIB);
-    fill(&store, "read", 1000, 1000);
-    fill(&store, "unread", 1000, 1000);
-    read_each(&store, "read", 1000, 1);
-    fill(&store, "later", 8000, 1000);
-    assert_eq!((surviving(&store, "read", 1000), surviving(&store, "unread", 1000)), (1000, 0));
 }
 
 #[test]
@@ -120,13 +232,34 @@ fn keys_written_once_are_still_there_half_a_cache_later() {
     }
 }
 
+/// Misses and sets each key of a range, and reads it once more half a cache later. Returns how many are lost.
+fn lost_before_a_late_read(store: &Store, keys: std::ops::Range<usize>) -> usize {
+    let is_lost = |n: &usize| {
+        assert!(!get(store, &n.to_string()) && set(store, &n.to_string(), 1000));
+        *n >= 4000 && !get(store, &(n - 4000).to_string())
+    };
+    keys.filter(is_lost).count()
+}
+
+#[test]
+fn keys_that_are_missed_and_set_are_still_there_half_a_cache_later() {
+    assert_eq!(lost_before_a_late_read(&store(Policy::Lru, 8 * MIB), 0..40_000), 0);
+}
+
+#[test]
+fn lru_learns_to_keep_fills_for_a_late_read() {
+    let store = hot_store();
+    assert!(lost_before_a_late_read(&store, 0..24_000) < 8000);
+    assert_eq!(lost_before_a_late_read(&store, 24_000..40_000), 0);
+}
+
 #[test]
 fn lru_makes_room_for_late_reads_when_the_workload_turns_to_them() {
     let store = store(Policy::Lru, 8 * MIB);
     fill(&store, "former", 7000, 1000);
     read_each(&store, "former", 7000, 2);
     let missed =
-        |n: &usize| set(&store, &n.to_string(), 1000) && *n >= 3000 && !get(&store, &(n - 3000).to_string());
+        |n: &usize| set(&store, &n.to_string(), 1000) && *n >= 4000 && !get(&store, &(n - 4000).to_string());
     assert!((0..30_000).filter(missed).count() > 0);
     assert_eq!((30_000..40_000).filter(missed).count(), 0);
 }

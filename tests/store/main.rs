@@ -7,6 +7,7 @@ mod history;
 mod loading;
 mod model;
 mod reclaiming;
+mod sizing;
 
 use std::sync::Arc;
 use std::time::Duration;

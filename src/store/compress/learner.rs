@@ -152,7 +152,6 @@ impl Learners {
 
     /// Makes room for new families, by dropping those that had no value while all memory turned over.
     pub fn forget_idle(&mut self, stamp: Stamp) {
-        self.learners
-            .retain(|_, learner| u64::from(stamp.wrapping_sub(learner.last_seen)) < STAMPS_PER_TURNOVER);
+        self.learners.retain(|_, learner| stamp.wrapping_sub(learner.last_seen) < STAMPS_PER_TURNOVER);
     }
 }

@@ -154,6 +154,7 @@ impl Items {
         }
         let to = packer.claim(&mut self.log, at, self.scratch.len(), weight);
         self.relocate_scratch(hash, at, to, old_weight);
+        self.note_shrunk(hash, weight);
         Some(())
     }
 

@@ -2,8 +2,9 @@
 
 use super::Items;
 use super::log::{Location, QueueId};
-use super::policy::{Candidate, Standing, Tier};
+use super::policy::{Candidate, Epoch, Policy, Standing, Terms, Tier};
 use super::record::Mark;
+use super::worth::Price;
 use crate::clock::Time;
 use crate::memory::BLOCK;
 use crate::store::routes::RouteId;
@@ -44,13 +45,15 @@ impl Items {
         if stamp != victim.oldest {
             return;
         }
-        let (policy, mean_weight, tier) = (self.policy(), self.mean_weight(), victim.queue.tier);
+        let (policy, tier) = (self.policy(), victim.queue.tier);
         if policy.counts_reads() {
-            self.allowance.fit(self.weight());
             self.ghosts.fit(self.index.len(), self.weight());
         }
-        let clocks = self.shared.balance.clocks();
-        let (mut freed, mut evicted) = (0, 0);
+        let worths = self.shared.sample.lock().worths();
+        let Price(price) = *self.shared.price.lock();
+        let terms = Terms { worths: &worths, price, mean_weight: self.mean_weight().max(1) as f32 };
+        let (epoch, clock) = (Epoch::of(self.shared.stamp()), self.shared.evicted.read());
+        let (mut freed, mut kept, mut evicted) = (0, 0, 0);
         let reached = self.walk(
             id,
             (start, end),
@@ -62,24 +65,28 @@ impl Items {
                 }
                 let record = items.log.record(at);
                 let weight = items.log.weight(record);
-                let candidate = Candidate {
-                    standing: Standing { tier, hits: record.hits() },
-                    rewritten: record.is(Mark::Rewritten),
-                    fetched: record.fetched(),
-                    weight,
-                    mean_weight,
-                    dice: (hash as u32 ^ stamp).wrapping_mul(0x9e37_79b1).to_be_bytes()[0],
+                let stored = Standing { tier, hits: record.hits() };
+                let (standing, is_owed) = match record.is(Mark::Rewritten) {
+                    true => policy.rewritten(stored, record.fetched(), epoch),
+                    false => (stored, false),
                 };
-                match policy.reprieve(&candidate, &mut items.allowance).filter(|_| merciful) {
+                let dice = (hash as u32 ^ stamp).wrapping_mul(0x9e37_79b1).to_be_bytes()[0];
+                // Keeping a promise clears the mark, so it cannot go on for ever.
+                let reprieve = policy
+                    .reprieve(&Candidate { standing, is_owed, weight, dice }, &terms)
+                    .filter(|next| merciful || next.tier == Tier::Promised);
+                let size = record.size();
+                items.note_verdict(hash, standing, reprieve);
+                match reprieve {
                     Some(standing) => {
-                        let size = record.size();
                         let queue = items.log.queue(QueueId { tier: standing.tier, ..victim.queue });
                         let to = items.log.append(queue, size, weight, items.bans.latest());
                         items.relocate(hash, at, to, weight);
                         let record = items.log.record_mut(to);
                         record.set_hits(standing.hits);
                         record.set(Mark::Rewritten, false);
-                        let promoted = tier == Tier::Probation && standing.tier == Tier::Main;
+                        kept += if tier == Tier::Main && !is_owed { weight } else { 0 };
+                        let promoted = tier != Tier::Main && standing.tier == Tier::Main;
                         *if promoted {
                             &mut items.tally.all.moves_to_warm
                         } else {
@@ -87,12 +94,7 @@ impl Items {
                         } += 1;
                     }
                     None => {
-                        items.ghosts.add(
-                            hash,
-                            tier,
-                            candidate.fetched || candidate.standing.hits > 0,
-                            clocks,
-                        );
+                        items.ghosts.add(hash, standing.aged(), clock);
                         items.evict(hash, at);
                         evicted += weight;
                     }
@@ -100,19 +102,22 @@ impl Items {
                 freed + evicted < BLOCK.min(victim.spare)
             },
         );
-        self.shared.balance.evicted[tier as usize].add(evicted, self.shared.memory.limit());
+        self.shared.evicted.add(evicted, self.shared.memory.limit());
+        if policy == Policy::Lru {
+            self.shared.price.lock().follow(kept, evicted, self.shared.memory.limit());
+        }
         self.log.advance(id, reached);
         self.log.close_if_empty(id, true);
     }
 
     /// Every record that is evicted leaves through here, while its value can still be read.
-    #[inline]
+    #[inline(always)]
     fn evict(&mut self, hash: u64, at: Location) {
         let record = self.log.record(at);
         self.tally.all.evictions += 1;
         self.tally.all.evicted_nonzero += u64::from(record.expires() != Time::NEVER);
         self.tally.all.evicted_unfetched += u64::from(!record.fetched());
-        self.tally.all.evicted_active += u64::from(record.hits() > 0);
+        self.tally.all.evicted_active += u64::from(record.fetched() && record.hits() > 0);
         if record.route() != RouteId::NONE {
             self.tally.route(record.route()).evictions += 1;
         }

@@ -2,47 +2,35 @@
 //! It also remembers the last few misses, to tell a write that fills one from any other.
 //!
 //! ```text
-//! fingerprint 16 | ever wanted 1 | tier 1 | when 14
+//! fingerprint 16 | hit bits 3 | when 13
 //! ```
 
-use super::policy::Tier;
+use super::record::MAX_HITS;
 use crate::memory::{Account, Charge, prefetch};
-use crate::store::shared::Stamp;
+use crate::store::shared::{STAMPS_PER_TURNOVER, Stamp};
 
 const WAYS: usize = 4;
-const WHEN: u32 = (1 << 14) - 1;
+const WHEN_BITS: u32 = 13;
+const WHEN: u32 = (1 << WHEN_BITS) - 1;
 /// Misses that may be waiting for their write.
 const MISSES: usize = 2048;
-/// Ghosts for each item, where items are large enough to pay for them.
-const GHOSTS_PER_ITEM: usize = 4;
+/// Enough for a turnover, where items are large enough to pay for them.
+const GHOSTS_PER_ITEM: usize = 2;
 /// They take at most one part in this many of a shard's bytes.
 const WEIGHT_PER_GHOST_BYTE: usize = 80;
 
-#[derive(Clone, Copy)]
-pub struct Ghost(u32);
-
-impl Ghost {
-    pub fn was_never_wanted(self) -> bool {
-        self.0 >> 15 & 1 == 0
-    }
-
-    pub fn tier(self) -> Tier {
-        if self.0 >> 14 & 1 == 0 { Tier::Probation } else { Tier::Main }
-    }
-
-    /// Stamps since the eviction, by the clock of its tier.
-    #[inline]
-    pub fn age(self, clocks: [Stamp; 2]) -> Stamp {
-        clocks[self.tier() as usize].wrapping_sub(self.0) & WHEN
-    }
+/// A recent miss.
+#[derive(Clone, Copy, Default)]
+pub struct Wanted {
+    /// Longer than a ghost's fingerprint, because a write that is mistaken for a fill loses its promise.
+    check: u32,
+    /// The hit bits that the key was evicted with, if that was less than a turnover before.
+    pub ghost: Option<u8>,
 }
 
-/// A recent miss, with the key's ghost if it had one.
-pub struct Wanted(pub Option<Ghost>);
-
 pub struct Ghosts {
-    /// A fingerprint and a ghost each. Empty until the first miss.
-    misses: Vec<[u32; 2]>,
+    /// Empty until the first miss.
+    misses: Vec<Wanted>,
     sets: Vec<[u32; WAYS]>,
     charge: Charge,
 }
@@ -51,6 +39,12 @@ pub struct Ghosts {
 #[inline]
 fn fingerprint(hash: u64) -> u32 {
     u32::from((hash >> 36) as u16).max(1)
+}
+
+/// Never zero.
+#[inline]
+fn check(hash: u64) -> u32 {
+    (hash >> 20) as u32 | 1
 }
 
 impl Ghosts {
@@ -80,8 +74,9 @@ impl Ghosts {
         }
     }
 
+    /// `clock` counts the bytes evicted.
     #[inline]
-    pub fn add(&mut self, hash: u64, tier: Tier, ever_wanted: bool, clocks: [Stamp; 2]) {
+    pub fn add(&mut self, hash: u64, hits: u8, clock: Stamp) {
         let set = self.set_of(hash);
         if let Some(set) = self.sets.get_mut(set) {
             // Newest first, so the oldest falls off the end unless there is a gap before it.
@@ -89,35 +84,34 @@ impl Ghosts {
             for way in (1..WAYS).rev() {
                 set[way] = if way <= gap { set[way - 1] } else { set[way] };
             }
-            let when = clocks[tier as usize] & WHEN;
-            set[0] = fingerprint(hash) << 16 | u32::from(ever_wanted) << 15 | (tier as u32) << 14 | when;
+            set[0] = fingerprint(hash) << 16 | u32::from(hits) << WHEN_BITS | clock & WHEN;
         }
     }
 
-    /// Notes a miss. Returns the key's ghost, the first time only.
+    /// Notes a miss, and moves the key's ghost to where its write will look.
     #[inline]
-    pub fn miss(&mut self, hash: u64) -> Option<Ghost> {
+    pub fn miss(&mut self, hash: u64, clock: Stamp) {
         let set = self.set_of(hash);
-        let entry = self
-            .sets
-            .get_mut(set)
-            .and_then(|set| set.iter_mut().find(|entry| **entry >> 16 == fingerprint(hash)));
-        let ghost = entry.map(std::mem::take);
+        let ghost = (self.sets.get_mut(set))
+            .and_then(|set| set.iter_mut().find(|entry| **entry >> 16 == fingerprint(hash)))
+            .map(std::mem::take)
+            .filter(|&entry| clock.wrapping_sub(entry) & WHEN < STAMPS_PER_TURNOVER)
+            .map(|entry| (entry >> WHEN_BITS) as u8 & MAX_HITS);
         if self.misses.is_empty() {
-            self.misses = vec![[0; 2]; MISSES];
+            self.misses = vec![Wanted::default(); MISSES];
         }
         let miss = &mut self.misses[hash as usize % MISSES];
-        if miss[0] != fingerprint(hash) || ghost.is_some() {
-            *miss = [fingerprint(hash), ghost.unwrap_or(0)];
+        if miss.check != check(hash) || ghost.is_some() {
+            *miss = Wanted { check: check(hash), ghost };
         }
-        ghost.map(Ghost)
     }
 
     /// Takes the recent miss that a write of this key fills, if there is one.
     #[inline]
     pub fn wanted(&mut self, hash: u64) -> Option<Wanted> {
-        let miss = self.misses.get_mut(hash as usize % MISSES).filter(|miss| miss[0] == fingerprint(hash))?;
-        let [_, ghost] = std::mem::take(miss);
-        Some(Wanted((ghost != 0).then_some(Ghost(ghost))))
+        self.misses
+            .get_mut(hash as usize % MISSES)
+            .filter(|miss| miss.check == check(hash))
+            .map(std::mem::take)
     }
 }

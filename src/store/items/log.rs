@@ -136,14 +136,18 @@ impl Log {
 
     #[inline]
     pub fn value<'a>(&'a self, record: &'a Record) -> ValueRef<'a> {
-        let pages = record.pages().and_then(|slot| self.pages[slot as usize].as_ref());
-        ValueRef { pages, tail: record.tail() }
+        ValueRef { pages: self.pages_of(record), tail: record.tail() }
+    }
+
+    #[inline(always)]
+    fn pages_of(&self, record: &Record) -> Option<&Arc<Pages>> {
+        record.pages().and_then(|slot| self.pages[slot as usize].as_ref())
     }
 
     /// The bytes that a live record takes from the budget.
-    #[inline]
+    #[inline(always)]
     pub fn weight(&self, record: &Record) -> usize {
-        record.size() + self.value(record).pages.map_or(0, |pages| pages.weight())
+        record.size() + self.pages_of(record).map_or(0, |pages| pages.weight())
     }
 
     /// Starts loading the first `lines` cache lines of a record.
@@ -219,14 +223,10 @@ impl Log {
         let segment = open.filter(usable).unwrap_or_else(|| {
             let id = self.open(queue, bans_applied);
             self.queues[queue].segments.push_back(id);
-            self.shared.note_written(BLOCK);
             id
         });
         let at = self.claim(segment, size, weight, self.shared.stamp());
         self.prefetch_ahead(at);
-        if weight > size {
-            self.shared.note_written(weight - size);
-        }
         at
     }
 
@@ -378,7 +378,7 @@ impl Log {
     }
 
     /// Empties the slot of a record that is about to die or to be overwritten.
-    #[inline]
+    #[inline(always)]
     pub fn take_pages(&mut self, at: Location) -> Option<Arc<Pages>> {
         let slot = self.record(at).pages()?;
         self.unused_slots.push(slot);

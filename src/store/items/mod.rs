@@ -16,8 +16,10 @@ mod log;
 mod policy;
 mod record;
 mod reroute;
+mod sample;
 mod sweep;
 mod usage;
+mod worth;
 mod write;
 
 use std::sync::Arc;
@@ -32,11 +34,13 @@ use self::index::{Index, Lead};
 pub use self::inspect::Entry;
 pub use self::log::Location;
 use self::log::Log;
-use self::policy::Allowance;
-pub use self::policy::{Balance, Policy};
-use self::record::Compressed;
-pub use self::record::{Attributes, MAX_ETAG, Mark, Record};
+pub use self::policy::{PROMISE, Policy, Tier};
+use self::record::{AfterRead, Compressed};
+pub use self::record::{Attributes, Cause, MAX_ETAG, Mark, Record};
+pub use self::sample::Sample;
 use self::sweep::Lap;
+use self::usage::Usage;
+pub use self::worth::Price;
 use super::Key;
 use super::counters::Tally;
 use super::routes::{RouteTable, Routing};
@@ -59,7 +63,8 @@ pub struct Items {
     log: Log,
     bans: Bans,
     ghosts: Ghosts,
-    allowance: Allowance,
+    after_read: AfterRead,
+    usage: Usage,
     routes: Arc<RouteTable>,
     lap: Lap,
     tally: Tally,
@@ -80,7 +85,8 @@ impl Items {
             log: Log::new(shared.clone()),
             bans: Bans::default(),
             ghosts: Ghosts::new(&shared.memory.items),
-            allowance: Allowance::default(),
+            after_read: shared.options.policy.after_read(),
+            usage: Usage::default(),
             routes: Arc::default(),
             lap: Lap::default(),
             tally: Tally::default(),
@@ -201,6 +207,9 @@ impl Items {
         match self.lapsed(at, self.log.record(at), now) {
             None => Ok(at),
             Some(miss) => {
+                if miss == Miss::Flushed {
+                    self.note_dropped(key.hash);
+                }
                 self.remove(key.hash, at);
                 Err(miss)
             }

@@ -103,6 +103,26 @@ impl Compressed {
     }
 }
 
+/// What a read does to the hit bits, for each value of them and of [`Mark::Rewritten`].
+pub struct AfterRead([u8; 16]);
+
+impl AfterRead {
+    pub fn new(hits_after: impl Fn(u8, bool) -> u8) -> AfterRead {
+        AfterRead(std::array::from_fn(|bits| hits_after(bits as u8 >> 1, bits & 1 == 1)))
+    }
+}
+
+/// Why a record is written, as far as eviction cares. It is not stored.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Cause {
+    #[default]
+    Write,
+    /// An `add`, a counter or a placeholder, which may be the only copy even though it follows a miss.
+    Claim,
+    /// The store's own change, which is no use of the item.
+    Amendment,
+}
+
 /// Everything of an item but its key and value.
 #[derive(Clone, Copy, Default)]
 pub struct Attributes<'a> {
@@ -120,6 +140,7 @@ pub struct Attributes<'a> {
     pub stale: bool,
     pub won: bool,
     pub fetched: bool,
+    pub cause: Cause,
 }
 
 impl Attributes<'_> {
@@ -268,7 +289,7 @@ impl Record {
     pub fn extend(&mut self, more: &[u8], attributes: &Attributes<'_>, now: Time) {
         self.put(self.size(), more);
         let shape = self.shape() + ((more.len() as u32) << TAIL_SHIFT);
-        self.put(SHAPE, &(shape & !(1 << Mark::Stale as u32) | 1 << Mark::Rewritten as u32).to_le_bytes());
+        self.put(SHAPE, &(shape & !(1 << Mark::Stale as u32)).to_le_bytes());
         self.set_expires(attributes.expires);
         self.set_usage(0, now);
         if let Some(at) = self.field(CAS) {
@@ -456,6 +477,7 @@ impl Record {
             stale: self.is(Mark::Stale),
             won: self.is(Mark::Won),
             fetched: self.fetched(),
+            cause: Cause::default(),
         }
     }
 
@@ -521,10 +543,16 @@ impl Record {
         }
     }
 
-    /// Counts a read.
     #[inline]
-    pub fn note_use(&mut self, now: Time) {
-        self.set_hits((self.hits() + 1).min(MAX_HITS));
+    pub fn count_read(&mut self, after_read: &AfterRead) {
+        const _: () = assert!(Mark::Rewritten as u32 == HITS_SHIFT - 1);
+        self.set_hits(after_read.0[(self.shape() >> (HITS_SHIFT - 1)) as usize]);
+    }
+
+    /// Counts a read, and notes its time.
+    #[inline]
+    pub fn note_use(&mut self, after_read: &AfterRead, now: Time) {
+        self.count_read(after_read);
         self.set_usage(FETCHED | self.usage() & WON, now);
     }
 }

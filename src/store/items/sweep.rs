@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use super::Items;
 use super::index::Keys;
 use super::log::{Location, SegmentId};
+use super::{Items, Miss};
 use crate::clock::Time;
 use crate::store::scope::Scope;
 
@@ -65,9 +65,12 @@ impl Items {
     #[inline]
     pub(super) fn reclaim_if_lapsed(&mut self, at: Location, hash: u64, now: Time) -> Option<usize> {
         let record = self.log.record(at);
-        self.lapsed(at, record, now)?;
+        let miss = self.lapsed(at, record, now)?;
         self.tally.all.expired_unfetched += u64::from(!record.fetched());
         self.tally.all.reclaimed += 1;
+        if miss == Miss::Flushed {
+            self.note_dropped(hash);
+        }
         Some(self.unlink(hash, at))
     }
 

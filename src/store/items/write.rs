@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use super::Items;
 use super::log::{Location, QueueId};
-use super::policy::{Policy, Standing};
-use super::record::{Attributes, Draft, Mark};
+use super::policy::{Policy, Standing, Tier};
+use super::record::{Attributes, Cause, Draft, Mark};
+use super::usage::Marks;
 use crate::clock::Time;
 use crate::command::Cas;
 use crate::memory::{INLINE_LIMIT, PAGE, Pages, Value, ValueRef, ValueWriter};
@@ -26,7 +27,7 @@ impl Items {
     }
 
     /// Removes a record but leaves its segment, for callers that are walking it. Returns its weight.
-    #[inline]
+    #[inline(always)]
     pub(super) fn unlink(&mut self, hash: u64, at: Location) -> usize {
         let (Vacated { weight, .. }, pages) = self.vacate(at);
         if let Some(pages) = pages {
@@ -157,7 +158,7 @@ impl Items {
     ) -> Location {
         let record = self.log.record(at);
         let (etag, idle) = (record.etag().to_vec(), record.idle_seconds(now));
-        let mut attributes = Attributes { etag: &etag, ..record.attributes() };
+        let mut attributes = Attributes { etag: &etag, cause: Cause::Amendment, ..record.attributes() };
         change(&mut attributes);
         self.restate(key, at, &attributes, now.minus_seconds(idle))
     }
@@ -182,12 +183,19 @@ impl Items {
         now: Time,
     ) {
         let record = self.log.record(at);
+        let weight = self.log.weight(record);
         if self.policy() != Policy::Fifo
             && record.has_fields_of(attributes)
             && self.log.resize(at, record.size() + more.len())
         {
             self.log.reweigh(at, 0, more.len());
-            self.log.record_mut(at).extend(more, attributes, now);
+            let marks = self.overwrite(at, weight, attributes);
+            let record = self.log.record_mut(at);
+            record.extend(more, attributes, now);
+            record.set_hits(marks.hits);
+            record.set(Mark::Rewritten, marks.rewritten);
+            self.count_written(more.len());
+            self.note_write(key.hash, weight + more.len(), attributes.expires, true, now);
             self.log.note_expiry(at, attributes.expires);
             if attributes.route() != RouteId::NONE {
                 self.tally.route(attributes.route()).bytes += more.len() as u64;
@@ -241,22 +249,24 @@ impl Items {
             counters.items += 1;
             counters.bytes += weight as u64;
         }
-        let at = match old {
+        let (at, is_promised) = match old {
             Some(old) if self.policy() != Policy::Fifo && self.log.resize(old.at, size) => {
                 self.log.reweigh(old.at, old.weight, weight);
-                let record = self.log.record_mut(old.at);
-                record.write(&draft, record.hits(), now);
-                record.set(Mark::Rewritten, true);
-                old.at
+                let marks = self.overwrite(old.at, weight, attributes);
+                self.write_record(old.at, &draft, marks, now);
+                (old.at, attributes.is_from_client())
             }
             _ => {
-                let Standing { tier, hits } = match old {
-                    Some(Vacated { at, .. }) => self.standing(at),
-                    None => self.admit(key.hash, weight),
+                let (tier, marks) = match old {
+                    Some(Vacated { at, .. }) => self.succeed(at, weight, attributes),
+                    None => {
+                        let Standing { tier, hits } = self.admit(key.hash, weight, attributes);
+                        (tier, Marks { hits, rewritten: false })
+                    }
                 };
                 let queue = self.log.queue(QueueId { owner, tier });
                 let at = self.log.append(queue, size, weight, self.bans.latest());
-                self.log.record_mut(at).write(&draft, hits, now);
+                self.write_record(at, &draft, marks, now);
                 if let Some(old) = old {
                     self.index.relocate(key.hash, old.at, at);
                     self.log.bury(old.at, old.weight);
@@ -264,10 +274,22 @@ impl Items {
                 } else {
                     self.index.insert(key.hash, at, &self.log);
                 }
-                at
+                (at, tier == Tier::Promised)
             }
         };
         self.log.note_expiry(at, attributes.expires);
+        if attributes.cause != Cause::Amendment {
+            self.note_write(key.hash, weight, attributes.expires, is_promised, now);
+        }
         at
+    }
+
+    #[inline(always)]
+    fn write_record(&mut self, at: Location, draft: &Draft<'_>, marks: Marks, now: Time) {
+        let record = self.log.record_mut(at);
+        record.write(draft, marks.hits, now);
+        if marks.rewritten {
+            record.set(Mark::Rewritten, true);
+        }
     }
 }

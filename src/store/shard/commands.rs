@@ -8,7 +8,7 @@ use crate::clock::{Time, Ttl};
 use crate::command::{Cas, Count, Delete, Mode, Outcome, Write, item_size, number};
 use crate::memory::ValueRef;
 use crate::store::Key;
-use crate::store::items::{Attributes, Location};
+use crate::store::items::{Attributes, Cause, Location};
 use crate::store::routes::{Source, Writes};
 use crate::store::shared::Space;
 
@@ -84,7 +84,7 @@ impl Shard {
                 self.tally.all.cas_hits += 1;
             }
             (Some(at), None) if write.mode == Mode::Add => {
-                self.items.note_refused_add(at);
+                self.items.note_refused_add(key.hash, at, now);
                 return Outcome::NotStored;
             }
             (None, _) if write.mode == Mode::Replace || (extends && !write.vivify) => {
@@ -99,6 +99,7 @@ impl Shard {
 
         let mut attributes = self.written(key, Source::Client, write.ttl, now);
         attributes.flags = write.flags;
+        attributes.cause = if write.mode == Mode::Set { Cause::Write } else { Cause::Claim };
         let had_cas = old.is_some_and(|at| self.cas_at(at) != Cas::NONE);
         attributes.cas = self.items.next_cas(write.wants_cas || had_cas, write.new_cas);
         if let Some(outdated) = outdated {
@@ -108,7 +109,14 @@ impl Shard {
         if self.shared.space() == Space::Exhausted
             && !old.is_some_and(|at| self.items.fits_in_place(key, at, write.value, &attributes))
         {
-            return self.refuse_for_memory(key, write.always_replaces(), now);
+            let outcome = self.refuse_for_memory(key, write.always_replaces(), now);
+            self.items.note_refused_write(
+                key.hash,
+                key.bytes.len() + write.value.len(),
+                attributes.expires,
+                now,
+            );
+            return outcome;
         }
         self.fills.cancel(key);
         self.tally.all.total_items += 1;
@@ -167,6 +175,7 @@ impl Shard {
     /// Drops a key's item, its load and its remembered absence.
     pub fn invalidate(&mut self, key: Key<'_>, now: Time) {
         self.fills.cancel(key);
+        self.items.note_dropped(key.hash);
         if let Ok(at) = self.items.find(key, now) {
             self.items.remove(key.hash, at);
         }
@@ -179,6 +188,7 @@ impl Shard {
             return Outcome::Exists;
         }
         self.fills.cancel(key);
+        self.items.note_dropped(key.hash);
         let Some(at) = found else {
             self.tally.all.delete_misses += 1;
             return Outcome::NotFound;
@@ -246,7 +256,7 @@ impl Shard {
             }
             self.tally.all.total_items += 1;
             let cas = self.items.next_cas(count.wants_cas, count.new_cas);
-            (initial, Attributes { cas, ..self.written(key, Source::Client, ttl, now) })
+            (initial, Attributes { cas, cause: Cause::Claim, ..self.written(key, Source::Client, ttl, now) })
         };
         let expired_before = attributes.expires;
         if let Some(ttl) = count.touch.filter(|_| old.is_some()) {
@@ -257,7 +267,7 @@ impl Shard {
             self.items.put(key, old, itoa::Buffer::new().format(value).as_bytes().into(), &attributes, now);
         if old.is_some() {
             // A counter is read by being counted.
-            self.items.note_use(at, now);
+            self.items.note_use(key.hash, at, now);
         }
         self.settle_write(key, &attributes, now);
         Outcome::Counted { value, cas: attributes.cas, expires: attributes.expires, expired_before }

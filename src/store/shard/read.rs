@@ -8,7 +8,7 @@ use crate::command::{Item, Outcome, Read, Recache};
 use crate::memory::ValueRef;
 use crate::store::Key;
 use crate::store::fills::{Errands, Flight, Landing, Purpose};
-use crate::store::items::{Attributes, Location, Mark, Miss, Record};
+use crate::store::items::{Attributes, Cause, Location, Mark, Miss, Record};
 use crate::store::routes::{Prefetches, RouteId, Routing, Source};
 use crate::store::shared::Space;
 
@@ -61,6 +61,7 @@ impl Shard {
                     } else {
                         &mut self.tally.all.get_hits
                     } += 1;
+                    self.items.count_hit();
                     self.serve(key, at, read, now, reply);
                     return None;
                 }
@@ -125,7 +126,7 @@ impl Shard {
     ) -> Option<Arc<Flight>> {
         self.tally.all.get_expired += u64::from(miss == Miss::Expired);
         self.tally.all.get_flushed += u64::from(miss == Miss::Flushed);
-        self.items.note_miss(key.hash);
+        self.items.note_miss(key.hash, now);
         let rules = self.routes.resolve(key.bytes);
         match rules {
             Some(rules) => self.tally.route(rules.id).misses += 1,
@@ -149,12 +150,17 @@ impl Shard {
             return reply(Outcome::NotFound);
         }
         let cas = self.items.next_cas(true, read.new_cas);
-        let attributes = Attributes { cas, won: true, ..self.written(key, Source::Placeholder, ttl, now) };
+        let attributes = Attributes {
+            cas,
+            won: true,
+            cause: Cause::Claim,
+            ..self.written(key, Source::Placeholder, ttl, now)
+        };
         self.tally.all.total_items += 1;
         let at = self.items.put(key, None, ValueRef::default(), &attributes, now);
         reply(Outcome::Found(&Item { recache: Recache::ThisClient, ..self.items.describe(at, now) }));
         if !read.peek {
-            self.items.note_use(at, now);
+            self.items.note_use(key.hash, at, now);
         }
     }
 
@@ -200,7 +206,7 @@ impl Shard {
             self.items.set_mark(at, Mark::Won, true);
         }
         if !read.peek {
-            self.items.note_use(at, now);
+            self.items.note_use(key.hash, at, now);
         }
     }
 
