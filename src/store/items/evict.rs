@@ -4,7 +4,6 @@ use super::Items;
 use super::log::{Location, QueueId};
 use super::policy::{Candidate, Epoch, Policy, Standing, Terms, Tier};
 use super::record::Mark;
-use super::worth::Price;
 use crate::clock::Time;
 use crate::memory::BLOCK;
 use crate::store::routes::RouteId;
@@ -50,7 +49,7 @@ impl Items {
             self.ghosts.fit(self.index.len(), self.weight());
         }
         let worths = self.shared.sample.lock().worths();
-        let Price(price) = *self.shared.price.lock();
+        let price = *self.shared.price.lock();
         let terms = Terms { worths: &worths, price, mean_weight: self.mean_weight().max(1) as f32 };
         let (epoch, clock) = (Epoch::of(self.shared.stamp()), self.shared.evicted.read());
         let (mut freed, mut kept, mut evicted) = (0, 0, 0);
@@ -104,7 +103,7 @@ impl Items {
         );
         self.shared.evicted.add(evicted, self.shared.memory.limit());
         if policy == Policy::Lru {
-            self.shared.price.lock().follow(kept, evicted, self.shared.memory.limit());
+            self.shared.price.lock().follow(kept, evicted, self.shared.memory.limit(), &worths);
         }
         self.log.advance(id, reached);
         self.log.close_if_empty(id, true);

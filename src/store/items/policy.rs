@@ -5,7 +5,7 @@
 //! than the price of memory. `worth.rs` has the measuring and the price.
 
 use super::record::{AfterRead, MAX_HITS};
-use super::worth::Worths;
+use super::worth::{Price, Worths};
 use crate::store::shared::{STAMPS_PER_TURNOVER, Stamp};
 
 /// How long `lru` keeps a write that may be the only copy. The documents promise a third of a turnover,
@@ -131,7 +131,7 @@ pub struct Candidate {
 /// What candidates are held against.
 pub struct Terms<'a> {
     pub worths: &'a Worths,
-    pub price: f32,
+    pub price: Price,
     pub mean_weight: f32,
 }
 
@@ -203,7 +203,7 @@ impl Policy {
         match self {
             Policy::Fifo | Policy::Ttl => None,
             Policy::Lru if is_owed => Some(standing),
-            Policy::Lru => (terms.worths[standing.class()] > terms.price * size())
+            Policy::Lru => (terms.worths[standing.class()] > terms.price.of(size()))
                 .then(|| Standing { tier: Tier::Main, hits: standing.aged() }),
             Policy::Lfu => {
                 // Even the smallest must age.

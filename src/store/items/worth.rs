@@ -60,10 +60,10 @@ impl Trials {
     }
 }
 
-/// It rises as records go round the main tier again and falls as records are evicted, and so settles where
-/// the best of them go round, one byte for every three evicted. That also bounds the copying.
+/// It rises as records go round the main tier again and falls as records are evicted. So it settles where
+/// the best of them go round and the copying stays in proportion to the evicting.
 #[derive(Clone, Copy)]
-pub struct Price(pub f32);
+pub struct Price(f32);
 
 impl Default for Price {
     fn default() -> Price {
@@ -76,9 +76,23 @@ impl Price {
     const LEAST: f32 = 1.0 / 32.0;
     /// How many times it doubles if a whole cache goes round.
     const GAIN: f32 = 6.0;
+    /// Bytes that may go round for each one evicted, usually and in a hurry.
+    const USUAL_PACE: f32 = 1.0 / 3.0;
+    const HURRIED_PACE: f32 = 2.0;
 
-    pub fn follow(&mut self, kept: usize, evicted: usize, capacity: usize) {
-        let excess = (kept as f32 - evicted as f32 / 3.0) / capacity as f32;
+    /// What a record must be worth, given its size relative to the mean. Being large counts against it only
+    /// as far as others want its place.
+    #[inline]
+    pub fn of(self, size: f32) -> f32 {
+        (self.0 - Price::LEAST) * size + Price::LEAST * size.min(1.0)
+    }
+
+    pub fn follow(&mut self, kept: usize, evicted: usize, capacity: usize, worths: &Worths) {
+        // If records are turned away that are worth twice the idle ones which the main tier still holds, then
+        // it is going round too slowly to find those.
+        let idle = worths[Standing { tier: Tier::Main, hits: 0 }.class()];
+        let pace = if self.0 > 2.0 * idle { Price::HURRIED_PACE } else { Price::USUAL_PACE };
+        let excess = (kept as f32 - evicted as f32 * pace) / capacity as f32;
         self.0 = (self.0 * (Price::GAIN * excess.min(1.0)).exp2()).max(Price::LEAST);
     }
 }

@@ -72,6 +72,13 @@ pub struct Sample {
     charge: Charge,
 }
 
+/// A vector's usual slack would double the memory that the sample takes from the items.
+fn resize_exactly<T: Clone + Default>(vector: &mut Vec<T>, len: usize) {
+    vector.reserve_exact(len.saturating_sub(vector.len()));
+    vector.resize(len, T::default());
+    vector.shrink_to_fit();
+}
+
 impl Sample {
     pub fn new(policy: Policy, limit: usize, account: &Account) -> Sample {
         let mut sample = Sample {
@@ -155,7 +162,7 @@ impl Sample {
         if hash & self.mask() != 0 {
             return None;
         } else if self.unused.is_empty() {
-            self.grow();
+            self.resize((self.entries.len() * 9 / 8 + 16).min(Slot::MAX.into()));
         }
         let slot = self.unused.pop()?;
         self.slots.insert((hash >> 32) as u32, slot);
@@ -163,19 +170,17 @@ impl Sample {
         Some(slot)
     }
 
-    fn grow(&mut self) {
-        let old = self.entries.len();
-        let new = (old + old / 8 + 16).min(Slot::MAX.into());
-        self.entries.reserve_exact(new - old);
-        self.entries.resize(new, Entry::default());
-        self.weights.reserve_exact(new - old);
-        self.weights.resize(new, 0);
-        self.models.iter_mut().for_each(|model| model.grow(new));
-        self.unused.extend((old..new).map(|slot| slot as Slot));
+    /// It may only shrink when no slot is in use.
+    fn resize(&mut self, new: usize) {
+        self.unused = (self.entries.len()..new).map(|slot| slot as Slot).collect();
+        resize_exactly(&mut self.entries, new);
+        resize_exactly(&mut self.weights, new);
+        self.models.iter_mut().for_each(|model| model.resize(new));
         // The map may have twice the places that it needs, each with a byte of its own.
         let map = 2 * (size_of::<(u32, Slot)>() + 1);
         let models = MULTIPLES.len() * Model::BYTES_PER_SLOT;
-        self.charge.set(new * (size_of::<Entry>() + size_of::<u32>() + size_of::<Slot>() + models + map));
+        let slot = size_of::<Entry>() + size_of::<u32>() + size_of::<Slot>() + models + map;
+        self.charge.set((new - usize::from(FIRST_SLOT)) * slot);
     }
 
     fn make_room(&mut self) {
@@ -185,6 +190,10 @@ impl Sample {
             if !self.models.iter().any(|model| model.knows(slot)) && self.slots.remove(&key).is_some() {
                 self.unused.push(slot);
             }
+        }
+        if self.slots.is_empty() && !self.unused.is_empty() {
+            (self.slots, self.forgotten) = Default::default();
+            self.resize(FIRST_SLOT.into());
         }
     }
 

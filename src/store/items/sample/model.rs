@@ -98,9 +98,8 @@ impl Model {
         self.trials.worths
     }
 
-    pub fn grow(&mut self, slots: usize) {
-        self.nodes.reserve_exact(slots - self.nodes.len());
-        self.nodes.resize(slots, Node::default());
+    pub fn resize(&mut self, slots: usize) {
+        super::resize_exactly(&mut self.nodes, slots);
     }
 
     fn node(&mut self, slot: Slot) -> &mut Node {
@@ -239,12 +238,14 @@ impl Model {
         let (standing, weight) = (Standing { tier, hits }, weights[usize::from(slot)]);
         let dice = (u32::from(slot ^ self.written.stamp)).wrapping_mul(0x9e37_79b1).to_be_bytes()[0];
         let mean_weight = self.weight() as f32 / self.items as f32;
-        let terms = Terms { worths: &self.trials.worths, price: self.price.0, mean_weight };
+        let terms = Terms { worths: &self.trials.worths, price: self.price, mean_weight };
         let candidate = Candidate { standing, is_owed: false, weight: weight as usize, dice };
         let reprieve = self.policy.reprieve(&candidate, &terms);
         match reprieve {
-            None => self.price.follow(0, candidate.weight, self.capacity),
-            Some(_) if tier == Tier::Main => self.price.follow(candidate.weight, 0, self.capacity),
+            None => self.price.follow(0, candidate.weight, self.capacity, &self.trials.worths),
+            Some(_) if tier == Tier::Main => {
+                self.price.follow(candidate.weight, 0, self.capacity, &self.trials.worths)
+            }
             Some(_) => {}
         }
         self.pass_cursor(slot, weight, standing, reprieve);
