@@ -26,8 +26,10 @@ const FEWEST_ITEMS: usize = 256;
 const MOST_ITEMS: usize = 2048;
 /// The largest model needs eight slots for each of those, with its ghosts, and the rate is coarse.
 const SLOTS_PER_ITEM: usize = 16;
-/// At most one key in two to this power is sampled, so that hits stay cheap however few items fit.
-const LEAST_SHIFT: u32 = 3;
+/// However few items fit, hits must stay cheap. So at most one key in two to this power is sampled, unless
+/// values are so large that about this many bytes pass for each sampled command.
+const CHEAP_SHIFT: u32 = 3;
+const CHEAP_BYTES: usize = 64 << 10;
 
 const _: () = assert!(MOST_ITEMS * SLOTS_PER_ITEM < Slot::MAX as usize / 3 * 2);
 
@@ -57,6 +59,8 @@ pub struct Sample {
     limit: usize,
     /// A moving average of what the shards report.
     mean_weight: f32,
+    /// A moving average of the weights that are read and written, which may be far from that.
+    busy_weight: usize,
     /// By the high half of the hash. A rare collision only blurs an estimate.
     slots: HashMap<u32, Slot>,
     entries: Vec<Entry>,
@@ -82,9 +86,10 @@ fn resize_exactly<T: Clone + Default>(vector: &mut Vec<T>, len: usize) {
 impl Sample {
     pub fn new(policy: Policy, limit: usize, account: &Account) -> Sample {
         let mut sample = Sample {
-            shift: LEAST_SHIFT,
+            shift: CHEAP_SHIFT,
             limit,
             mean_weight: 0.0,
+            busy_weight: CHEAP_BYTES,
             slots: HashMap::default(),
             entries: vec![Entry::default(); FIRST_SLOT.into()],
             weights: vec![0; FIRST_SLOT.into()],
@@ -96,7 +101,7 @@ impl Sample {
             window: Window::default(),
             charge: account.charge(0),
         };
-        sample.rescale(LEAST_SHIFT);
+        sample.rescale(CHEAP_SHIFT);
         sample
     }
 
@@ -135,8 +140,20 @@ impl Sample {
         // The bounds are more than a doubling apart, so that the rate does not flap.
         if fullness > 1.6 {
             self.rescale(self.shift + 1);
-        } else if fullness < 0.6 && self.shift > LEAST_SHIFT && self.slots.len() < self.most_slots() / 3 {
+        } else if fullness < 0.6 && self.slots.len() < self.most_slots() / 3 && self.may_double_rate() {
             self.rescale(self.shift - 1);
+        }
+    }
+
+    fn may_double_rate(&self) -> bool {
+        self.shift > CHEAP_SHIFT || (self.shift > 1 && self.busy_weight << (self.shift - 1) >= CHEAP_BYTES)
+    }
+
+    /// Lowers a high rate once small values make up the traffic.
+    fn follow_traffic(&mut self, weight: usize) {
+        self.busy_weight = self.busy_weight - self.busy_weight / 64 + weight / 64;
+        if self.shift < CHEAP_SHIFT && self.busy_weight << self.shift < CHEAP_BYTES / 2 {
+            self.rescale(self.shift + 1);
         }
     }
 
@@ -224,6 +241,7 @@ impl Sample {
 
     /// A read that the store answered. A model that misses it loads the key, as the client would have.
     pub fn hit(&mut self, seen: Seen, now: Time) {
+        self.follow_traffic(seen.weight);
         let Some(slot) = self.find(seen.hash) else {
             // The rate has gone up since it was written.
             return self.write(seen, false, now);
@@ -270,6 +288,7 @@ impl Sample {
     }
 
     pub fn write(&mut self, seen: Seen, is_promised: bool, now: Time) {
+        self.follow_traffic(seen.weight);
         self.sweep(now);
         let Some(slot) = self.find(seen.hash).or_else(|| self.insert(seen.hash)) else { return };
         self.update(slot, seen, now);
