@@ -36,7 +36,7 @@ const RESIDENT_SLACK: usize = 2 * MIB;
 
 pub struct Memory {
     pub budget: Arc<Budget>,
-    /// Segments, stored large values, the index and the ghosts.
+    /// Segments, stored large values, the index, the ghosts and the sample.
     pub items: Account,
     /// TLS and HTTP sessions, and extra workers. They displace items, and are not in flight, since they stay.
     pub overhead: Account,
