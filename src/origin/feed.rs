@@ -20,6 +20,12 @@ pub trait Feed: Send + Sync + 'static {
     /// at any `await` when a reload replaces it.
     async fn follow(&self, from: Option<Position>, emit: &Yield<'_>) -> Result<Infallible, Interruption>;
 
+    /// Finds a route that hides what it reads, for which a start or a reload is refused. It may run
+    /// on a runtime that ends before `follow` begins, and may be dropped at any `await`.
+    async fn find_unwatchable(&self) -> Result<Option<Unwatchable>, Error> {
+        Ok(None)
+    }
+
     /// Tries whether a route can be followed, for `larder check`.
     async fn check(&self, route: usize) -> Vec<Finding>;
 
@@ -33,6 +39,12 @@ pub trait Feed: Send + Sync + 'static {
     fn webhook(&self) -> Option<&dyn Webhook> {
         None
     }
+}
+
+pub struct Unwatchable {
+    pub route: usize,
+    /// What hides the route's reads, and the fix.
+    pub reason: String,
 }
 
 pub trait Webhook: Send + Sync {

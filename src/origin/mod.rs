@@ -16,7 +16,7 @@ mod s3;
 
 pub use backend::{Answer, Backend, Cursor, Deliver, Found, Listed, Request, Scan};
 pub use error::{Error, Fault, Finding};
-pub use feed::{Changes, Feed, FeedEvent, Interruption, Position, Webhook, Yield};
+pub use feed::{Changes, Feed, FeedEvent, Interruption, Position, Unwatchable, Webhook, Yield};
 pub use object_names::{ObjectNames, ObjectNamesError};
 pub use plugin::{BackendSetup, Origin, OriginType, RouteSetup, RouteSource};
 pub use room::{Body, Room};

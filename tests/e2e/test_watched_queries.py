@@ -1,11 +1,12 @@
 """`watch` on queries and views: which keys each kind of change loads again, and what Larder says of it."""
 
 import json
+import re
 import time
 
 import pytest
 
-from harness import Fault, eventually, run_larder
+from harness import Fault, Larder, eventually, run_larder
 from mysql_routes import create_user, create_users, route, users_route, wait_for_feed
 
 FEED = (
@@ -281,22 +282,77 @@ def test_check_and_explain_say_what_each_change_drops(blog, tmp_path, start_lard
     assert "purges route r" in warning and "INDEX" in warning and "followee" in warning
 
 
-def test_what_hides_its_reads_is_refused(blog, tmp_path, start_larder):
+HIDING = {
+    "stored function": "SELECT posts_of(:id) AS n",
+    "GRANT SHOW VIEW": "SELECT name FROM people WHERE id = :id",
+}
+# Larder waits only briefly for the database's verdict. On a busy machine a test has to ask again.
+TOO_SLOW = "is slow to say what its watched routes read"
+
+
+@pytest.fixture
+def restricted(blog):
+    """A backend whose user can run the queries of HIDING, but cannot see what they read."""
     blog.execute(
         "CREATE FUNCTION posts_of(user INT) RETURNS INT READS SQL DATA "
         "RETURN (SELECT COUNT(*) FROM posts WHERE author = user)"
     )
     blog.execute("CREATE VIEW people AS SELECT id, name FROM users")
-    backend = create_user(blog, "SELECT, EXECUTE ON *", "REPLICATION SLAVE, REPLICATION CLIENT ON *.*")
-    for query, reason in [
-        ("SELECT posts_of(:id) AS n", "stored function"),
-        ("SELECT name FROM people WHERE id = :id", "GRANT SHOW VIEW"),
-    ]:
-        config = backend + watched("k:{id:int}", query)
-        assert reason in " ".join(check(tmp_path, config)["errors"])
-        larder = start_larder(config=config)
-        assert reason in larder.wait_for_state("r", "feed_down")
-        larder.wait_for_log(reason)
+    return create_user(blog, "SELECT, EXECUTE ON *", "REPLICATION SLAVE, REPLICATION CLIENT ON *.*")
+
+
+@pytest.mark.parametrize("reason", HIDING)
+def test_what_hides_its_reads_is_refused_at_start_up(restricted, tmp_path, reason):
+    config = restricted + watched("k:{id:int}", HIDING[reason])
+    assert reason in " ".join(check(tmp_path, config)["errors"])
+
+    def refusal():
+        try:
+            with Larder(config=config) as larder:
+                larder.wait_for_log(TOO_SLOW)
+        except RuntimeError as failure:
+            return str(failure)
+
+    said = eventually(refusal, 120)
+    assert "exited with status 1" in said and "route r cannot be watched" in said and reason in said
+
+
+def test_a_reload_that_brings_hidden_reads_is_refused(restricted, start_larder):
+    sound = restricted + watched("k:{id:int}", "SELECT name FROM users WHERE id = :id")
+    larder = start_larder(config=sound)
+
+    def reload(config):
+        """Returns what the reload logged."""
+        start = len(larder.log)
+        larder.reload(config)
+        eventually(lambda: re.search("reloaded|reload refused", larder.log[start:]), 30)
+        return larder.log[start:]
+
+    def refusal():
+        said = reload(restricted + watched("k:{id:int}", HIDING["stored function"]))
+        if TOO_SLOW not in said:
+            return said
+        reload(sound)
+
+    said = eventually(refusal, 120)
+    assert "reload refused" in said and "stored function posts_of" in said
+    assert json.loads(larder.client().get("k:1")) == ["name1"]
+    wait_for_feed(larder, "r")
+
+
+@pytest.mark.parametrize("fault", [Fault.REFUSE, Fault.HANG])
+def test_hidden_reads_that_show_only_after_start_up_keep_the_feed_down(
+    blog, restricted, start_larder, start_proxy, fault
+):
+    proxy = start_proxy(blog.server.port)
+    proxy.fail(fault)
+    backend = restricted.replace(f":{blog.server.port}/", f":{proxy.port}/")
+    larder = start_larder(config=backend + watched("k:{id:int}", HIDING["GRANT SHOW VIEW"]))
+    assert larder.client().set("plain", b"works")
+
+    proxy.heal()
+    eventually(lambda: "GRANT SHOW VIEW" in larder.route_stats("r").get("reason", ""), 60)
+    assert larder.route_stats("r")["state"] == "feed_down"
 
 
 def test_check_tells_a_list_from_a_missing_index_and_a_decimal_from_an_integer(blog, tmp_path):

@@ -120,7 +120,8 @@ class Server:
         except AssertionError:
             self.kill()
         if not self.running:
-            raise RuntimeError(f"{self._command[0]} did not start:\n{self.log[-4000:]}")
+            ending = f"exited with status {self.process.returncode}"
+            raise RuntimeError(f"{self._command[0]} did not start, and {ending}:\n{self.log[-4000:]}")
 
     def _answers(self) -> bool:
         # Asking the process, not the port, adds no connection to the server's counters.

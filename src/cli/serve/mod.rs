@@ -9,6 +9,7 @@ mod log;
 mod node;
 mod plan;
 mod process;
+mod watches;
 
 use std::io::{self, Write};
 use std::time::Duration;
@@ -58,6 +59,7 @@ pub fn run(flags: &Flags) -> Result<()> {
     // Whoever sees the port open may signal at once. The signal waits until there is a handler.
     let handled: SigSet = STOP_SIGNALS.into_iter().chain([Signal::SIGHUP]).collect();
     handled.thread_block()?;
+    watches::verify_at_start(&plan.config.feeds)?;
     let mut listeners = Listeners::bind_tcp(&plan, flags)?;
     process::leave_root(flags.user.as_deref())?;
     listeners.bind_unix(&plan, flags)?;
@@ -100,7 +102,7 @@ async fn serve(plan: &Plan, listeners: Listeners, security: Security, handled: S
     info!("{greeting}");
     loop {
         tokio::select! {
-            _ = hangups.recv() => match node.reload(plan) {
+            _ = hangups.recv() => match node.reload(plan).await {
                 Ok(routes) => info!("reloaded; {routes}"),
                 Err(cause) => error!("reload refused, and nothing changed: {cause:#}"),
             },

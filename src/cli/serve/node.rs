@@ -8,6 +8,7 @@ use tracing::warn;
 
 use super::listeners::Listeners;
 use super::plan::Plan;
+use super::watches;
 use crate::cache::Cache;
 use crate::cli::variable;
 use crate::config::Config;
@@ -44,8 +45,9 @@ impl Node {
     }
 
     /// Reads everything before it changes anything, and describes the new routes.
-    pub fn reload(&self, plan: &Plan) -> Result<String> {
+    pub async fn reload(&self, plan: &Plan) -> Result<String> {
         let (config, security) = (plan.reread(&variable)?, plan.security.load()?);
+        watches::verify(&config.feeds).await?;
         if plan.is_outdated_by(&config) {
             warn!("the settings at the top of the file changed; they take effect at the next restart");
         }

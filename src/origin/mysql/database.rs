@@ -97,6 +97,12 @@ impl Database {
         tokio::time::timeout(self.timeout(), work).await.unwrap_or_else(silence)
     }
 
+    /// Runs a route's probe, unless loads hold every connection that a full server has left us. The
+    /// probe would then wait for one, and the wait would look like a hang.
+    pub(super) async fn probe(&self, probe: impl Future<Output = Result<(), Error>>) -> Result<(), Error> {
+        if self.pool.is_crowded() { Ok(()) } else { probe.await }
+    }
+
     /// Runs a statement in one round trip. It is safe to cancel.
     pub(super) async fn run(&self, statement: &Statement<'_>, sink: &mut impl Sink) -> Result<(), Failure> {
         loop {

@@ -157,8 +157,7 @@ impl Pool {
         }
     }
 
-    /// Whether loads hold every connection that a full server has left us. A probe would then wait
-    /// for one, and the wait would look like a hang.
+    /// Whether loads hold every connection that a full server has left us.
     pub fn is_crowded(&self) -> bool {
         let state = self.state.lock();
         let limit = self.limit(&state);
@@ -220,6 +219,14 @@ impl Pool {
     /// Whether reads have come from another server since this was last asked.
     pub fn take_move(&self) -> bool {
         self.state.lock().followed.as_mut().is_some_and(|followed| std::mem::take(&mut followed.has_moved))
+    }
+
+    /// Says goodbye on the idle connections, so that the server does not log them as aborted.
+    pub async fn close(&self) {
+        let idle = std::mem::take(&mut self.state.lock().idle);
+        for (connection, _) in idle {
+            let _ = connection.driver.close().await;
+        }
     }
 
     /// Closes what is old or spare. Returns whether that left none, although one is wanted.

@@ -209,10 +209,7 @@ impl Backend for Query {
 
     /// The server prepares the query, which checks its names and privileges, but does not run it.
     async fn probe(&self) -> Result<(), Error> {
-        if self.database.pool.is_crowded() {
-            return Ok(());
-        }
-        Ok(self.database.columns(&self.text.sql).await.map(drop)?)
+        self.database.probe(async { Ok(self.database.columns(&self.text.sql).await.map(drop)?) }).await
     }
 
     async fn check(&self) -> Vec<Finding> {

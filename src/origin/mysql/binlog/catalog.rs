@@ -2,11 +2,12 @@
 
 use std::collections::HashMap;
 
-use super::server::Server;
+use super::account::Account;
 use super::table::KeyType;
 use crate::origin::Error;
 use crate::origin::analysis::{self, Analysis, Catalog, ColumnType, Relation, RelationName, Statement, Stop};
 use crate::origin::mysql::collation;
+use crate::origin::mysql::database::Database;
 use crate::origin::mysql::dialect::DIALECT;
 use crate::origin::mysql::schema::{self, Column, TableKind};
 use crate::origin::mysql::sql::{TableName, same_name};
@@ -26,34 +27,41 @@ impl From<&RelationName> for TableName {
     }
 }
 
-/// The inner error says what hides the statement's reads.
+/// Why a statement's reads are not known, with the fix.
+pub enum Unknown {
+    /// The statement hides them, although it may well load.
+    Hidden(String),
+    /// A table is not there for this user. A migration or a grant may be on its way.
+    Missing(String),
+}
+
 pub async fn analyse(
-    server: &Server,
+    database: &Database,
     statement: &Statement<'_>,
-) -> Result<Result<(Analysis, Definitions), String>, Error> {
-    let default_schema = server.database.address().database.clone().unwrap_or_default();
-    let functions = schema::functions(&server.database, &default_schema).await?.into_iter().collect();
+) -> Result<Result<(Analysis, Definitions), Unknown>, Error> {
+    let default_schema = database.address().database.clone().unwrap_or_default();
+    let functions = schema::functions(database, &default_schema).await?.into_iter().collect();
     let (mut catalog, mut definitions) =
         (Catalog { default_schema, functions, relations: HashMap::new() }, Definitions::new());
     loop {
         match analysis::analyse(statement, &catalog, &DIALECT) {
             Ok(analysis) => return Ok(Ok((analysis, definitions))),
             Err(Stop::LookUp(name)) => {
-                let relation = look_up(server, &name, &mut definitions).await?;
+                let relation = look_up(database, &name, &mut definitions).await?;
                 catalog.relations.insert(name, relation);
             }
-            Err(Stop::Hidden(why)) => return Ok(Err(why)),
+            Err(Stop::Hidden(why)) => return Ok(Err(Unknown::Hidden(why))),
             Err(Stop::Unreadable(name)) => {
-                let table = TableName::from(&name);
+                let (table, account) = (TableName::from(&name), Account::of(database).await?);
                 return Ok(Err(match catalog.relations.get(&name) {
-                    Some(Some(_)) => format!(
+                    Some(Some(_)) => Unknown::Hidden(format!(
                         "the user may not see what the view {table} reads; run {}",
-                        server.grant("SHOW VIEW", &table)
-                    ),
-                    _ => format!(
+                        account.grant("SHOW VIEW", &table)
+                    )),
+                    _ => Unknown::Missing(format!(
                         "{table} is missing, or the user may not read it; run {}",
-                        server.grant("SELECT", &table)
-                    ),
+                        account.grant("SELECT", &table)
+                    )),
                 }));
             }
         }
@@ -61,11 +69,11 @@ pub async fn analyse(
 }
 
 async fn look_up(
-    server: &Server,
+    database: &Database,
     name: &RelationName,
     definitions: &mut Definitions,
 ) -> Result<Option<Relation>, Error> {
-    let (database, table) = (&server.database, TableName::from(name));
+    let table = TableName::from(name);
     let Some(kind) = schema::kind(database, &table).await? else { return Ok(None) };
     let columns = schema::columns(database, &table).await?;
     let TableKind::Table { engine, is_versioned } = kind else {

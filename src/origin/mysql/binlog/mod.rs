@@ -9,6 +9,7 @@
 //!
 //! What cannot be traced to keys purges the routes that it could have touched, and no others.
 
+mod account;
 mod batch;
 mod cascades;
 mod catalog;
@@ -33,13 +34,14 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use parking_lot::Mutex;
 
+use self::catalog::Unknown;
 use self::follower::Follower;
 use self::link::Link;
 pub use self::plan::Watched;
 use self::plan::{Collations, Plan};
 use self::server::Server;
 use super::database::Database;
-use crate::origin::{Feed, Finding, Interruption, Position, Yield};
+use crate::origin::{Error, Feed, Finding, Interruption, Position, Unwatchable, Yield};
 
 /// An event is held about three times over while it is decoded, so it gets this small a part of `-m`.
 const EVENTS_IN_MEMORY: usize = 32;
@@ -69,6 +71,15 @@ impl Binlog {
         let blindness = server.blindness(None).or(plan.blindness).map(Finding::Error);
         Ok(server.findings().into_iter().chain(plan.findings).chain(blindness).collect())
     }
+
+    async fn first_hidden(&self, database: &Database) -> Result<Option<Unwatchable>, Error> {
+        for (route, watched) in self.routes.iter().enumerate() {
+            if let Err(Unknown::Hidden(reason)) = catalog::analyse(database, &watched.statement()).await? {
+                return Ok(Some(Unwatchable { route, reason }));
+            }
+        }
+        Ok(None)
+    }
 }
 
 #[async_trait]
@@ -83,6 +94,14 @@ impl Feed for Binlog {
             .await?
             .run()
             .await
+    }
+
+    async fn find_unwatchable(&self) -> Result<Option<Unwatchable>, Error> {
+        // A pool is tied to the runtime that first uses it, so the routes' own pool is left alone.
+        let database = Database::new(self.database.address().clone(), self.database.timeout(), 0);
+        let found = self.first_hidden(&database).await;
+        database.pool.close().await;
+        found
     }
 
     async fn check(&self, route: usize) -> Vec<Finding> {

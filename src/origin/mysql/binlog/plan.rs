@@ -7,7 +7,7 @@ use itertools::Itertools;
 use tokio::sync::Mutex;
 
 use super::cascades;
-use super::catalog::{self, Definition, Definitions};
+use super::catalog::{self, Definition, Definitions, Unknown};
 use super::lookup::{Lookup, MOST_ROWS};
 use super::server::Server;
 use super::table::{Drops, KeyColumn, KeyType, Table};
@@ -45,6 +45,10 @@ impl Watched {
             is_preloaded: route.preload,
         }
     }
+
+    pub(super) fn statement(&self) -> Statement<'_> {
+        Statement { sql: &self.sql, key: &self.key, has_exact_keys: self.has_exact_keys }
+    }
 }
 
 /// The collations that have been learned so far, by name. Each takes the server a moment.
@@ -67,11 +71,9 @@ pub struct Plan {
 
 impl Plan {
     pub async fn learn(server: &Server, collations: &Collations, watched: &Watched) -> Result<Plan, Error> {
-        let statement =
-            Statement { sql: &watched.sql, key: &watched.key, has_exact_keys: watched.has_exact_keys };
-        let (analysis, definitions) = match catalog::analyse(server, &statement).await? {
+        let (analysis, definitions) = match catalog::analyse(&server.database, &watched.statement()).await? {
             Ok(analysed) => analysed,
-            Err(why) => {
+            Err(Unknown::Hidden(why) | Unknown::Missing(why)) => {
                 return Ok(Plan {
                     blindness: Some(format!("it cannot be watched: {why}")),
                     ..Plan::default()
@@ -130,7 +132,7 @@ impl Planner<'_> {
             }
             Ok(parents) => table.parents = parents,
             Err(hidden) => {
-                let grant = self.server.grant("SELECT", &hidden);
+                let grant = self.server.account.grant("SELECT", &hidden);
                 blindness =
                     Some(format!("foreign keys that cascade into {hidden} cannot be seen; run {grant}"));
             }

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep_until};
 
+use super::account::Account;
 use super::batch::{Commit, Place};
 use crate::origin::mysql::database::Database;
 use crate::origin::mysql::fault::Failure;
@@ -23,8 +24,7 @@ const SLOWEST_POLL: Duration = Duration::from_millis(50);
 pub struct Server {
     pub database: Arc<Database>,
     settings: Variables,
-    /// The user, as a `GRANT` names it.
-    account: String,
+    pub account: Account,
     /// Where the binlog ended, and the databases that it takes and ignores.
     status: Vec<String>,
     /// It takes changes from another server. This is looked at only if it would not log them.
@@ -37,9 +37,7 @@ impl Server {
                    'binlog_row_image', 'read_only', 'log_slave_updates', 'log_replica_updates', 'wsrep_on', \
                    'gtid_slave_pos', 'binlog_order_commits', 'innodb_native_foreign_keys')";
         let settings = Variables::new(database.ask(sql, &[]).await?);
-        let user = database.ask("SELECT CURRENT_USER()", &[]).await?.concat().concat();
-        let (user, host) = user.rsplit_once('@').unwrap_or((&user, "%"));
-        let account = format!("'{}'@'{host}'", user.replace('\'', "''"));
+        let account = Account::of(database).await?;
         let mut server =
             Server { database: database.clone(), settings, account, status: Vec::new(), replicates: false };
 
@@ -101,14 +99,8 @@ impl Server {
     }
 
     pub fn needs_privileges(&self) -> Error {
-        let account = &self.account;
-        Error::mistake(format!(
-            "the user may not read the binlog; run GRANT REPLICATION SLAVE, REPLICATION CLIENT ON *.* TO {account}"
-        ))
-    }
-
-    pub fn grant(&self, privilege: &str, table: &TableName) -> String {
-        format!("GRANT {privilege} ON {table} TO {}", self.account)
+        let grant = self.account.grant("REPLICATION SLAVE, REPLICATION CLIENT", "*.*");
+        Error::mistake(format!("the user may not read the binlog; run {grant}"))
     }
 
     /// Why rows may change here without an event, if so. `earlier` shows replication that has come and gone.

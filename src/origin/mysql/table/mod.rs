@@ -158,10 +158,10 @@ impl Backend for Table {
     }
 
     async fn probe(&self) -> Result<(), Error> {
-        if self.database.pool.is_crowded() {
-            return Ok(());
-        }
-        self.plan().await?.try_lookup(&self.database).await.map_err(|error| self.plan.doubt(error))
+        let lookup = async {
+            self.plan().await?.try_lookup(&self.database).await.map_err(|error| self.plan.doubt(error))
+        };
+        self.database.probe(lookup).await
     }
 
     async fn check(&self) -> Vec<Finding> {
