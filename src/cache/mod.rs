@@ -268,7 +268,8 @@ impl Cache {
 
     /// `stats reset`
     pub fn reset_counters(&self) {
+        let totals = self.totals();
         self.store.reset_counters(None);
-        self.routes().iter().for_each(|route| route.tally().counts = RouteReport::default());
+        self.routes().iter().for_each(|route| route.reset_counters(&totals));
     }
 }

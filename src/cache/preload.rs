@@ -8,6 +8,7 @@ use futures_util::FutureExt;
 use tokio::time::{sleep, sleep_until, timeout_at};
 use tracing::{debug, info, warn};
 
+use super::route::counters_of;
 use super::{Cache, FeedState, PreloadState, Route};
 use crate::clock::Time;
 use crate::origin::{Cursor, Error, Fault, Listed, Scan};
@@ -49,6 +50,7 @@ pub async fn keep_warm(cache: Weak<Cache>, id: RouteId) -> Option<()> {
     let (mut is_restart, mut rest) = (false, LEAST_REST);
     loop {
         let (started, mut reported) = (Instant::now(), Instant::now());
+        let evictions = counters_of(&current()?.0.totals(), id).evictions;
         let mut pass =
             Pass { stamp: current()?.0.store.stamp(), after: None, attempts: 0, keys: 0, loads: 0, bytes: 0 };
         let ending = loop {
@@ -88,6 +90,7 @@ pub async fn keep_warm(cache: Weak<Cache>, id: RouteId) -> Option<()> {
             sleep(LEAST_REST.saturating_sub(started.elapsed())).await;
             continue;
         };
+        current()?.1.tally().evictions_before_preload = Some(evictions);
         let (ended, due) = (Instant::now(), started + current()?.1.finish_pass(ending, pass.keys, started));
         if timeout_at(due.into(), state.rewarm.notified()).await.is_err() || ended.elapsed() >= CALM {
             rest = LEAST_REST;

@@ -13,7 +13,7 @@ use itertools::Itertools;
 use tokio::task::JoinSet;
 
 use super::loader::Loader;
-use super::route::RouteState;
+use super::route::{RouteState, counters_of};
 use super::{Cache, FeedState, Route, RouteOptions, health, preload};
 use crate::clock::Time;
 use crate::origin::Room;
@@ -104,9 +104,9 @@ impl Cache {
     fn make_routes(&self, options: Vec<RouteOptions>, old: &Routes) -> Vec<Arc<Route>> {
         let totals = self.totals();
         // An id is free once the sweep has removed the last of its records.
-        let mut free_ids = (1..=u16::MAX).map(RouteId).filter(|id| {
-            !old.by_id.contains_key(id) && totals.routes.get(id.index()).is_none_or(|route| route.items == 0)
-        });
+        let mut free_ids = (1..=u16::MAX)
+            .map(RouteId)
+            .filter(|id| !old.by_id.contains_key(id) && counters_of(&totals, *id).items == 0);
         let routes_per_backend = options.iter().counts_by(|options| options.origin.name.clone());
         let mut routes: Vec<Arc<Route>> = Vec::new();
         for options in options {

@@ -128,6 +128,8 @@ pub enum PreloadState {
     Done,
     /// The pass stopped because it would have evicted its own keys.
     Full,
+    /// The pass loaded everything, but some of it has been evicted since.
+    Evicted,
 }
 
 impl PreloadState {
@@ -137,6 +139,7 @@ impl PreloadState {
             PreloadState::Retrying => "retrying",
             PreloadState::Done => "done",
             PreloadState::Full => "full",
+            PreloadState::Evicted => "evicted",
         }
     }
 }

@@ -17,7 +17,7 @@ use super::{FeedReport, FeedState, PreloadReport, PreloadState, RouteOptions, Ro
 use crate::clock::Time;
 use crate::groups::Grouping;
 use crate::origin::{self, Fault, Room};
-use crate::store::{RouteId, Totals};
+use crate::store::{RouteCounters, RouteId, Totals};
 use crate::throttle::Throttle;
 
 /// This many purges in a row are each logged. Of a longer stream, the log gives samples and the count.
@@ -66,6 +66,9 @@ pub(super) struct Tally {
     pub origin: OriginHealth,
     /// When the preload began the first of the attempts that have all failed since.
     pub preload_failing_since: Option<Instant>,
+    /// The route's count of evictions when the last pass to end began. It is `None` if there have been
+    /// more since, and `stats reset` has cleared the count.
+    pub evictions_before_preload: Option<u64>,
 }
 
 impl Route {
@@ -131,8 +134,16 @@ impl Route {
         self.options.preload && self.tally().preload.state != PreloadState::Full
     }
 
+    /// `totals` are the store's from just before its own counters were cleared.
+    pub(super) fn reset_counters(&self, totals: &Totals) {
+        let mut tally = self.tally();
+        let has_none_since = tally.evictions_before_preload == Some(counters_of(totals, self.id).evictions);
+        (tally.counts, tally.evictions_before_preload) =
+            (RouteReport::default(), has_none_since.then_some(0));
+    }
+
     pub(super) fn report(&self, totals: &Totals) -> RouteReport {
-        let stored = totals.routes.get(self.id.index()).cloned().unwrap_or_default();
+        let stored = counters_of(totals, self.id);
         let health = self.health();
         let tally = self.tally();
         RouteReport {
@@ -148,11 +159,30 @@ impl Route {
             prefetch_used: stored.prefetch_used,
             health,
             breaker_open: tally.origin.breaker.is_open(),
-            preload: self.options.preload.then(|| tally.preload.clone()),
+            preload: self.options.preload.then(|| tally.preload_report(&stored)),
             feed: self.options.watch.then(|| tally.feed.clone()),
             ..tally.counts.clone()
         }
     }
+}
+
+impl Tally {
+    fn preload_report(&self, stored: &RouteCounters) -> PreloadReport {
+        // Either sign alone would mislead: deletes also lower the count, and reads bring evicted keys back.
+        let has_lost_keys =
+            stored.items < self.preload.keys && self.evictions_before_preload != Some(stored.evictions);
+        match self.preload.state {
+            PreloadState::Done if has_lost_keys => {
+                PreloadReport { state: PreloadState::Evicted, ..self.preload.clone() }
+            }
+            _ => self.preload.clone(),
+        }
+    }
+}
+
+/// What the store has counted for a route.
+pub(super) fn counters_of(totals: &Totals, id: RouteId) -> RouteCounters {
+    totals.routes.get(id.index()).cloned().unwrap_or_default()
 }
 
 impl RouteState {
@@ -165,6 +195,7 @@ impl RouteState {
             watch_plan: Vec::new(),
             origin: OriginHealth::default(),
             preload_failing_since: None,
+            evictions_before_preload: None,
         };
         Arc::new(RouteState {
             tally: Mutex::new(tally),

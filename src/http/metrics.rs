@@ -61,7 +61,7 @@ const OF_A_ROUTE: &[Metric<RouteReport>] = &[
     ("prefetch_dropped", Counter, "Prefetches dropped at a limit.", |r| count(r.prefetch_dropped)),
     ("prefetch_malformed", Counter, "Values that a prefetch rule could not parse.",
         |r| count(r.prefetch_malformed)),
-    ("preload_done", Gauge, "1 if the latest preload loaded everything.",
+    ("preload_done", Gauge, "1 if the latest preload loaded everything, and none of it is missing for eviction.",
         |r| count(r.preload.as_ref()?.state == PreloadState::Done)),
     ("preload_keys", Gauge, "Keys stored by the latest preload.", |r| count(r.preload.as_ref()?.keys)),
     ("preload_passes", Counter, "Preloads that have ended.", |r| count(r.preload.as_ref()?.passes)),

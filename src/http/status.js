@@ -114,7 +114,7 @@ function drawTiles({ cache }) {
 }
 
 function health({ state, preload, feed }) {
-  const moods = { ok: "good", done: "good", loading: "warn", connecting: "warn", full: "warn" };
+  const moods = { ok: "good", done: "good", loading: "warn", connecting: "warn", full: "warn", evicted: "warn" };
   return [
     badge(moods[state] ?? "bad", state.replace("_", " ")),
     preload ? badge(moods[preload.state] ?? "bad", `preload ${preload.state}, ${count(preload.keys)} keys`) : "",

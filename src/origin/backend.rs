@@ -6,6 +6,7 @@
 use async_trait::async_trait;
 
 use super::error::{Error, Finding};
+use super::footprint::Footprint;
 use super::room::Room;
 use crate::memory::Value;
 use crate::template::Capture;
@@ -48,6 +49,12 @@ pub trait Backend: Send + Sync + 'static {
     async fn scan(&self, scan: &Scan, room: &Room, found: &mut Found<'_>) -> Result<Option<Cursor>, Error> {
         let _ = (scan, room, found);
         Err(Error::mistake("this route's keys cannot be listed"))
+    }
+
+    /// Counts what a preload would load, until that exceeds the memory. It is for `larder check`.
+    async fn measure(&self, footprint: &mut Footprint) -> Result<(), Error> {
+        let _ = footprint;
+        Ok(())
     }
 
     /// The statement or object that `load` would read, for `explain`. No credentials.

@@ -55,6 +55,10 @@ impl Finding {
         message
     }
 
+    pub fn is_error(&self) -> bool {
+        matches!(self, Finding::Error(_))
+    }
+
     pub fn log(&self, subject: &str) {
         match self {
             Finding::Error(message) => tracing::error!("{subject}: {message}"),

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from harness import HOST, ROOT, Fault, aws_client, eventually, run_larder
+from objects import directory
 
 
 @pytest.fixture
@@ -110,3 +111,45 @@ def test_a_missing_bucket_and_a_silent_origin_fail(check, bucket, start_proxy):
     proxy.fail(Fault.HANG)
     silent = check(bucket.backend(port=proxy.port) + 'timeout = "300ms"\n' + posters)
     assert silent.returncode == 1 and "no answer within 300ms" in silent.stdout
+
+
+def warnings(check, config, megabytes):
+    """Those about the whole file, and those of each route."""
+    report = json.loads(check(config, "--json", "-m", megabytes).stdout)
+    assert report["ok"] and not any("preload" in note for r in report["routes"] for note in r["notes"])
+    return report["warnings"], {found["route"]: found["warnings"] for found in report["routes"]}
+
+
+def test_a_table_that_cannot_be_preloaded_is_a_warning(check, each_database):
+    each_database.execute("CREATE TABLE t (id INT PRIMARY KEY, small TEXT, large TEXT, unset TEXT)")
+    each_database.insert("t", ((n, "x", "x" * 1000, None) for n in range(5000)))
+    selections = {"small": "small", "unset": "unset", "large": "large", "both": ["unset", "large"]}
+    config = each_database.backend() + route("lazy", table="t", select="large")
+    config += route("oversized", table="t", select="large", preload=True, max_size=999)
+    config += "".join(route(name, table="t", select=it, preload=True) for name, it in selections.items())
+
+    overall, routes = warnings(check, config, 4)
+    assert (overall, [name for name, said in routes.items() if said]) == ([], ["large", "both"])
+    assert "the preload cannot fit" in routes["large"][0] and "the memory is 4.00 MiB" in routes["large"][0]
+
+    (overall,), routes = warnings(check, config, 8)
+    assert "cannot fit together" in overall and not any(routes.values())
+    assert warnings(check, config, 16)[0] == []
+
+
+@pytest.mark.parametrize("kind", ["directory", "s3"])
+def test_objects_that_cannot_be_preloaded_are_a_warning(check, request, tmp_path, kind):
+    if kind == "s3":
+        bucket = request.getfixturevalue("bucket")
+        backend, put = bucket.backend(), bucket.put
+    else:
+        backend, put = directory(tmp_path), lambda name, data: (tmp_path / name).write_bytes(data)
+    for n in range(10):
+        put(f"r:{n}", bytes(500_000))
+    put("r:oversized", bytes(5_000_000))
+    put("unrelated", bytes(1_000_000))
+    config = backend + route("r", key="r:{name}", backend="media", preload=True)
+
+    (warning,) = warnings(check, config, 4)[1]["r"]
+    assert "its first 10 keys take 4.77 MiB" in warning
+    assert warnings(check, config, 5) == ([], {"r": []})

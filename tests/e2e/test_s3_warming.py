@@ -98,6 +98,34 @@ def test_a_preload_that_does_not_fit_stops(start_larder, tmp_path):
     assert larder.route_stat("posters", "evictions") == 0
 
 
+def test_a_preload_that_has_been_evicted_is_no_longer_done(start_larder, tmp_path):
+    (tmp_path / "posters").mkdir()
+    for n in range(100):
+        (tmp_path / f"posters/{n}").write_bytes(poster(n))
+    config = directory(tmp_path) + route(preload=True)
+    larder = start_larder("-m", 16, "--eviction", "fifo", config=config)
+    larder.wait_until_ready()
+    client = larder.client()
+
+    def state():
+        """It is the same after the counters have been cleared."""
+        before = larder.route_stats("posters")["preload_state"]
+        assert larder.connect().ask("stats reset") == b"RESET"
+        assert larder.route_stats("posters")["preload_state"] == before
+        return before
+
+    assert client.delete("posters/0")
+    assert state() == "done"
+
+    for n in range(400):
+        client.set(f"other:{n}", poster(n, 100_000))
+    assert state() == "evicted"
+
+    client.flush_all()
+    eventually(lambda: larder.route_stat("posters", "preload_passes") == 2)
+    assert state() == "done"
+
+
 def test_a_login_prefetches_the_posters_of_the_home_page(start_larder, bucket, users):
     posters = {f"posters/{n}.jpg": poster(n) for n in range(30)}
     recs = json.dumps({"posters": [f"{n}.jpg" for n in range(30)]})

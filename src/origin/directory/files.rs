@@ -13,7 +13,7 @@ use nix::libc::{ELOOP, ENXIO, O_NOCTTY, O_NONBLOCK};
 
 use crate::clock::unix_time;
 use crate::origin::{
-    Answer, Backend, Cursor, Error, Finding, Found, Listed, ObjectNames, Request, Room, Scan,
+    Answer, Backend, Cursor, Error, Finding, Footprint, Found, Listed, ObjectNames, Request, Room, Scan,
 };
 
 /// The bytes that one load reads at a time.
@@ -101,6 +101,16 @@ impl Folder {
         let mut listing = Listing { root: &root, names: &self.names, prefix, after, page: BTreeMap::new() };
         listing.walk(&prefix[..prefix.rfind('/').map_or(0, |slash| slash + 1)])?;
         Ok(listing.page)
+    }
+
+    /// The name, key and size of each of the first files after `after`.
+    fn list_sizes(&self, after: &str) -> Result<Vec<(String, Vec<u8>, u64)>, Error> {
+        let root = self.root()?;
+        let sized = |(name, key): (String, Vec<u8>)| {
+            let size = root.metadata(&name).map_or(0, |file| file.len());
+            (name, key, size)
+        };
+        Ok(self.list(self.names.prefix(), after)?.into_iter().map(sized).collect())
     }
 }
 
@@ -209,6 +219,17 @@ impl Backend for DirectoryBackend {
         let page = blocking(move || folder.list(&prefix, &after)).await?;
         page.values().for_each(|key| found(key, Listed::Key));
         Ok(page.into_keys().nth(PAGE_KEYS - 1).map(Cursor::from_text))
+    }
+
+    async fn measure(&self, footprint: &mut Footprint) -> Result<(), Error> {
+        let mut next = Some(String::new());
+        while let Some(after) = next.filter(|_| !footprint.exceeds_memory()) {
+            let folder = self.0.clone();
+            let page = blocking(move || folder.list_sizes(&after)).await?;
+            page.iter().for_each(|(_, key, size)| footprint.add_object(key, *size));
+            next = page.into_iter().nth(PAGE_KEYS - 1).map(|(name, ..)| name);
+        }
+        Ok(())
     }
 
     fn describe(&self, request: &Request) -> String {

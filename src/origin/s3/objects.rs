@@ -8,7 +8,8 @@ use parking_lot::Mutex;
 use super::aws;
 use super::bucket::{Bucket, Object};
 use crate::origin::{
-    Answer, Backend, Cursor, Error, Fault, Finding, Found, Listed, ObjectNames, Request, Room, Scan,
+    Answer, Backend, Cursor, Error, Fault, Finding, Footprint, Found, Listed, ObjectNames, Request, Room,
+    Scan,
 };
 
 pub struct Objects {
@@ -92,6 +93,22 @@ impl Backend for Objects {
             }
         }
         Ok(page.next_continuation_token.filter(|token| !token.is_empty()).map(Cursor::from_text))
+    }
+
+    async fn measure(&self, footprint: &mut Footprint) -> Result<(), Error> {
+        let mut token = None;
+        loop {
+            let page = self.bucket.list(self.names.prefix(), token).await?;
+            for object in page.contents() {
+                if let Some(key) = object.key().and_then(|name| self.names.key(name)) {
+                    footprint.add_object(&key, object.size.unwrap_or(0).unsigned_abs());
+                }
+            }
+            token = page.next_continuation_token.filter(|token| !token.is_empty());
+            if token.is_none() || footprint.exceeds_memory() {
+                return Ok(());
+            }
+        }
     }
 
     fn describe(&self, request: &Request) -> String {

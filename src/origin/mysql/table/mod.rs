@@ -1,6 +1,7 @@
 //! A route that reads a table by its key columns.
 
 mod lookup;
+mod measure;
 mod plan;
 mod scan;
 
@@ -14,7 +15,7 @@ use super::learned::Learned;
 use super::schema;
 use super::sql::{TableName, describe, quote, same_name};
 use crate::origin::{
-    Answer, Backend, Cursor, Deliver, Error, Finding, Found, Request, Room, RouteSetup, Scan,
+    Answer, Backend, Cursor, Deliver, Error, Finding, Footprint, Found, Request, Room, RouteSetup, Scan,
 };
 use crate::template::Template;
 use plan::{BATCH, Plan};
@@ -151,6 +152,10 @@ impl Backend for Table {
     async fn scan(&self, scan: &Scan, room: &Room, found: &mut Found<'_>) -> Result<Option<Cursor>, Error> {
         let plan = self.plan().await?;
         scan::page(&self.database, &plan, scan, room, found).await.map_err(|error| self.plan.doubt(error))
+    }
+
+    async fn measure(&self, footprint: &mut Footprint) -> Result<(), Error> {
+        measure::measure(self, footprint).await
     }
 
     fn describe(&self, request: &Request) -> String {

@@ -1,5 +1,7 @@
 //! `larder check`: everything that start-up would validate, and a real request to each origin.
 
+mod preloads;
+
 use std::io::{self, Write};
 use std::process::ExitCode;
 
@@ -11,7 +13,6 @@ use serde::Serialize;
 use super::serve::{Flags, Plan};
 use super::variable;
 use crate::cache::RouteOptions;
-use crate::config::Config;
 use crate::origin::Finding;
 
 #[derive(Args)]
@@ -38,6 +39,8 @@ struct RouteReport {
     origin: String,
     #[serde(flatten)]
     findings: Findings,
+    #[serde(skip)]
+    preload_bytes: usize,
 }
 
 #[derive(Default, Serialize)]
@@ -79,12 +82,13 @@ fn examine(mut flags: Flags) -> Result<Report> {
     let plan = Plan::new(&flags, &variable)?;
     plan.security.load()?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let routes =
-        runtime.block_on(join_all(plan.config.routes.iter().map(|route| try_route(&plan.config, route))));
+    let routes = runtime.block_on(join_all(plan.config.routes.iter().map(|route| try_route(&plan, route))));
     // A look-up of a name that hangs is not waited for.
     runtime.shutdown_background();
 
     let mut warnings = plan.config.warnings;
+    let preload_bytes = routes.iter().map(|route| route.preload_bytes).sum();
+    warnings.extend(preloads::warn_of_total(preload_bytes, plan.store.memory));
     if plan.file.is_none() {
         warnings.push("no file was checked; name one with --config or LARDER_CONFIG".into());
     }
@@ -92,10 +96,11 @@ fn examine(mut flags: Flags) -> Result<Report> {
     Ok(Report { ok, findings: Findings { warnings, ..Findings::default() }, routes })
 }
 
-async fn try_route(config: &Config, options: &RouteOptions) -> RouteReport {
+async fn try_route(plan: &Plan, options: &RouteOptions) -> RouteReport {
+    let config = &plan.config;
     let trial = async {
         let mut found = options.backend.check().await;
-        let loads_work = !found.iter().any(|finding| matches!(finding, Finding::Error(_)));
+        let loads_work = !found.iter().any(Finding::is_error);
         for feed in config.feeds.iter().filter(|_| loads_work) {
             if let Some(number) = feed.routes.iter().position(|name| *name == options.name) {
                 found.extend(feed.feed.check(number).await);
@@ -103,10 +108,16 @@ async fn try_route(config: &Config, options: &RouteOptions) -> RouteReport {
         }
         found
     };
-    let found = tokio::time::timeout(options.origin.timeout, trial).await.unwrap_or_else(|_| {
+    let mut found = tokio::time::timeout(options.origin.timeout, trial).await.unwrap_or_else(|_| {
         let waited = humantime::format_duration(options.origin.timeout);
         vec![Finding::Error(format!("no answer within {waited}; check the address and the network"))]
     });
+    let mut preload_bytes = 0;
+    if options.preload && !found.iter().any(Finding::is_error) {
+        let (finding, bytes) = preloads::measure(options, plan.store.memory).await;
+        found.extend(finding);
+        preload_bytes = bytes;
+    }
     let mut findings = Findings::default();
     for finding in found {
         match finding {
@@ -120,12 +131,13 @@ async fn try_route(config: &Config, options: &RouteOptions) -> RouteReport {
         key: options.key.to_string(),
         origin: config.backend_of(options).origin.location(),
         findings,
+        preload_bytes,
     }
 }
 
 fn print(report: &Report, out: &mut impl Write) -> io::Result<()> {
     report.findings.print("", out)?;
-    for RouteReport { route, key, origin, findings } in &report.routes {
+    for RouteReport { route, key, origin, findings, .. } in &report.routes {
         let verdict = if findings.errors.is_empty() { "ok" } else { "FAILED" };
         writeln!(out, "{verdict:6}  route {route}: {key} from {origin}")?;
         findings.print("        ", out)?;

@@ -1,0 +1,42 @@
+//! Whether the preloads fit in memory, each by itself and all together.
+
+use indicatif::HumanCount;
+use tokio::time::timeout;
+
+use crate::cache::RouteOptions;
+use crate::document::values::show_size;
+use crate::origin::{Finding, Footprint};
+
+/// Returns what there is to say of a route's preload, and the bytes that it takes if it fits.
+pub async fn measure(route: &RouteOptions, memory: usize) -> (Option<Finding>, usize) {
+    let mut footprint = Footprint::new(memory, route.max_size);
+    let ending = timeout(route.origin.timeout, route.backend.measure(&mut footprint)).await;
+    let counted = format!("{} keys take {}", HumanCount(footprint.keys as u64), show_size(footprint.bytes));
+    if footprint.exceeds_memory() {
+        let warning = format!(
+            "the preload cannot fit: its first {counted} uncompressed, and the memory is {}; \
+             raise `memory`, or remove `preload`",
+            show_size(memory)
+        );
+        return (Some(Finding::Warning(warning)), 0);
+    }
+    let cause = match ending {
+        Ok(Ok(())) => return (None, footprint.bytes),
+        Ok(Err(error)) => error.message,
+        Err(_) => "the backend's timeout ran out".into(),
+    };
+    let note = format!("the preload's first {counted}, and the rest could not be measured: {cause}");
+    (Some(Finding::Note(note)), footprint.bytes)
+}
+
+/// The warning for preloads that each fit, and that take `bytes` between them.
+pub fn warn_of_total(bytes: usize, memory: usize) -> Option<String> {
+    (bytes > memory).then(|| {
+        format!(
+            "the preloads cannot fit together: they take {} uncompressed, and the memory is {}; \
+             raise `memory`, or remove a `preload`",
+            show_size(bytes),
+            show_size(memory)
+        )
+    })
+}
