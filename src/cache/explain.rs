@@ -10,17 +10,21 @@ impl Cache {
         let (now, route) = (Time::now(), self.route_for(key));
         let yes_no = |yes| if yes { "yes" } else { "no" }.to_owned();
         let seconds = |until: Time| until.seconds_left(now).map_or("-1".into(), |left| left.to_string());
-        let mut facts =
-            vec![("route", route.as_ref().map_or("none".into(), |route| route.options.name.clone()))];
+        let routes = self.routes.load();
+        let rules = routes.table.resolve(key);
+        let name = rules.and_then(|rules| routes.name_of(rules.id));
+        let mut facts = vec![("route", name.unwrap_or("none").to_owned())];
+        if let Some(rules) = rules {
+            facts.push(("template", rules.key.to_string()));
+        } else {
+            let templates = routes.ids().filter_map(|(_, id)| Some(&routes.table.get(id)?.key));
+            let near = templates.filter(|template| key.starts_with(template.prefix().as_bytes()));
+            let near = near.max_by_key(|template| template.literal_len());
+            facts.extend(near.map(|template| ("does_not_match", template.to_string())));
+        }
         if let Some(route) = &route {
-            facts.push(("template", route.options.key.to_string()));
             facts.push(("backend", route.options.origin.name.clone()));
             facts.push(("source", route.options.backend.describe(&route.request(key, None))));
-        } else {
-            let routes = self.routes();
-            let near = routes.iter().filter(|route| key.starts_with(route.options.key.prefix().as_bytes()));
-            let near = near.max_by_key(|route| route.options.key.literal_len());
-            facts.extend(near.map(|route| ("does_not_match", route.options.key.to_string())));
         }
         let pending = self.store.inspect(self.store.key(key), false, now, |entry| {
             facts.push(("cached", yes_no(entry.is_some())));

@@ -5,6 +5,7 @@
 
 mod breaker;
 mod explain;
+mod family;
 mod hangs;
 mod health;
 mod hot_keys;
@@ -113,6 +114,7 @@ impl Cache {
         self.myself.upgrade().expect("a cache lives in its Arc")
     }
 
+    /// The routes that have an origin. So it is for the next three methods too.
     pub fn routes(&self) -> Vec<Arc<Route>> {
         self.routes.load().by_name.values().cloned().collect()
     }
@@ -194,6 +196,10 @@ impl Cache {
 
     /// Drops a key because its origin has changed. On a preloaded route, it is loaded again.
     pub fn invalidate(&self, route: &Route, key: &[u8]) {
+        // A more literal route with no origin may have the key, and then its value is the only copy.
+        if self.routes.load().table.resolve(key).is_some_and(|rules| !rules.has_origin) {
+            return;
+        }
         route.tally().feed.invalidations += 1;
         let (key, now) = (self.store.key(key), Time::now());
         self.store.invalidate(key, now);
@@ -260,10 +266,12 @@ impl Cache {
         self.has_been_ready.fetch_or(is_ready, Relaxed) || is_ready
     }
 
-    /// By name.
+    /// Of all routes, with an origin or without, by name.
     pub fn route_reports(&self) -> Vec<RouteReport> {
-        let totals = self.totals();
-        self.routes.load().by_name.values().map(|route| route.report(&totals)).collect()
+        let (totals, routes) = (self.totals(), self.routes.load());
+        let families = routes.families.values().map(|family| family.report(&totals));
+        let reports = routes.by_name.values().map(|route| route.report(&totals));
+        reports.merge_by(families, |a, b| a.name < b.name).collect()
     }
 
     /// `stats reset`

@@ -19,6 +19,16 @@ pub struct OriginOptions {
     pub max_loads: usize,
 }
 
+/// A route with no origin: a named family of plain keys.
+#[derive(Clone, Debug)]
+pub struct FamilyOptions {
+    pub name: String,
+    pub key: Template,
+    pub reserve: usize,
+    /// `None` follows the server's setting.
+    pub compress: Option<bool>,
+}
+
 #[derive(Clone)]
 pub struct RouteOptions {
     pub name: String,
@@ -44,6 +54,8 @@ pub struct RouteOptions {
     pub feed_down_ttl: Duration,
     pub writes: Writes,
     pub reserve: usize,
+    /// `None` follows the server's setting.
+    pub compress: Option<bool>,
     pub publish: bool,
 }
 
@@ -75,6 +87,7 @@ impl RouteOptions {
             feed_down_ttl: Duration::from_secs(5),
             writes: Writes::Keep,
             reserve: 0,
+            compress: None,
             publish: false,
         }
     }

@@ -12,9 +12,10 @@ use futures_util::FutureExt;
 use itertools::Itertools;
 use tokio::task::JoinSet;
 
+use super::family::NamedFamily;
 use super::loader::Loader;
 use super::route::{RouteState, counters_of};
-use super::{Cache, FeedState, Route, RouteOptions, health, preload};
+use super::{Cache, FamilyOptions, FeedState, Route, RouteOptions, health, preload};
 use crate::clock::Time;
 use crate::origin::Room;
 use crate::store::{Prefetches, RouteId, RouteTable, Rules, Watch};
@@ -31,6 +32,26 @@ pub struct Routes {
     pub by_name: BTreeMap<String, Arc<Route>>,
     /// Those in force, and those that they replaced.
     pub by_id: HashMap<RouteId, Arc<Route>>,
+    /// The routes that have no origin, by name. The two maps above hold none of them.
+    pub families: BTreeMap<String, NamedFamily>,
+}
+
+impl Routes {
+    /// The name and id of each route in force, with an origin or without.
+    pub fn ids(&self) -> impl Iterator<Item = (&str, RouteId)> {
+        let families = self.families.iter().map(|(name, family)| (&**name, family.id));
+        self.by_name.iter().map(|(name, route)| (&**name, route.id)).chain(families)
+    }
+
+    pub fn name_of(&self, id: RouteId) -> Option<&str> {
+        self.ids().find(|(_, known)| *known == id).map(|(name, _)| name)
+    }
+
+    /// Whether every key belongs to the same id as it does in `other`.
+    fn sorts_keys_as(&self, other: &Routes) -> bool {
+        let key = |routes: &Routes, id| routes.table.get(id).map(|rules| rules.key.clone());
+        self.ids().chain(other.ids()).all(|(_, id)| key(self, id) == key(other, id))
+    }
 }
 
 /// The routes' background tasks. Removing one stops it.
@@ -66,32 +87,50 @@ impl Route {
             }),
             writes: options.writes,
             has_origin: true,
-            compress: None,
+            compress: options.compress,
         }
     }
 }
 
 impl Cache {
-    /// Puts `options` in force. Calls must not overlap.
+    /// Puts routes in force that all have an origin.
     pub fn set_routes(&self, options: Vec<RouteOptions>) {
+        self.set_routes_and_families(options, Vec::new());
+    }
+
+    /// Puts exactly these routes in force. Calls must not overlap.
+    pub fn set_routes_and_families(&self, options: Vec<RouteOptions>, families: Vec<FamilyOptions>) {
         let old = self.routes.load_full();
         if old.is_configured {
             // Asking records the answer: a node that is ready stays so, whatever the new routes preload.
             self.is_ready();
         }
-        let routes = self.make_routes(options, &old);
-        let table = Arc::new(RouteTable::new(routes.iter().map(|route| route.rules()).collect()));
-        let ids_changed =
-            routes.len() != old.by_name.len() || routes.iter().any(|route| old.table.get(route.id).is_none());
-        // In this order, so that the store never starts a load for a route that is not known yet.
-        self.routes.store(Arc::new(Routes {
+        let mut free_ids = self.free_ids(&old);
+        let mut new_id = || free_ids.next().expect("fewer than 20,000 routes");
+        let routes = self.make_routes(options, &old, &mut new_id);
+        let family = |options: FamilyOptions| {
+            let id = old.families.get(&options.name).map_or_else(&mut new_id, |family| family.id);
+            NamedFamily { id, options }
+        };
+        let families = families.into_iter().map(family).collect_vec();
+        let rules = routes.iter().map(|route| route.rules()).chain(families.iter().map(NamedFamily::rules));
+        let new = Arc::new(Routes {
             is_configured: true,
-            table: table.clone(),
+            table: Arc::new(RouteTable::new(rules.collect())),
             by_name: routes.iter().map(|route| (route.options.name.clone(), route.clone())).collect(),
             by_id: old.by_name.values().chain(&routes).map(|route| (route.id, route.clone())).collect(),
-        }));
-        self.store.set_routes(&table, ids_changed, Time::now());
+            families: families.into_iter().map(|family| (family.options.name.clone(), family)).collect(),
+        });
+        // In this order, so that the store never starts a load for a route that is not known yet.
+        self.routes.store(new.clone());
+        self.store.set_routes(&new.table, !new.sorts_keys_as(&old), Time::now());
 
+        let old_ids: HashMap<_, _> = old.ids().collect();
+        for (name, id) in new.ids() {
+            if let Some(&before) = old_ids.get(name).filter(|&&before| before != id) {
+                self.store.pass_on_counters(before, id);
+            }
+        }
         for before in old.by_name.values() {
             match self.route(&before.options.name) {
                 Some(route) => self.carry_over(before, &route),
@@ -101,22 +140,29 @@ impl Cache {
         self.run_jobs(&routes);
     }
 
-    fn make_routes(&self, options: Vec<RouteOptions>, old: &Routes) -> Vec<Arc<Route>> {
+    /// An id is free once the sweep has removed the last of its records. Its counters are cleared as it
+    /// is taken.
+    fn free_ids(&self, old: &Routes) -> impl Iterator<Item = RouteId> {
         let totals = self.totals();
-        // An id is free once the sweep has removed the last of its records.
-        let mut free_ids = (1..=u16::MAX)
+        let is_known = |id: &RouteId| old.by_id.contains_key(id) || old.table.get(*id).is_some();
+        (1..=u16::MAX)
             .map(RouteId)
-            .filter(|id| !old.by_id.contains_key(id) && counters_of(&totals, *id).items == 0);
+            .filter(move |id| !is_known(id) && counters_of(&totals, *id).items == 0)
+            .inspect(|id| self.store.reset_counters(Some(*id)))
+    }
+
+    fn make_routes(
+        &self,
+        options: Vec<RouteOptions>,
+        old: &Routes,
+        mut new_id: impl FnMut() -> RouteId,
+    ) -> Vec<Arc<Route>> {
         let routes_per_backend = options.iter().counts_by(|options| options.origin.name.clone());
         let mut routes: Vec<Arc<Route>> = Vec::new();
         for options in options {
             let before = old.by_name.get(&options.name);
             let kept = before.filter(|before| before.options.identity == options.identity);
-            let id = kept.map(|route| route.id).unwrap_or_else(|| {
-                let id = free_ids.next().expect("fewer than 20,000 routes");
-                self.store.reset_counters(Some(id));
-                id
-            });
+            let id = kept.map_or_else(&mut new_id, |route| route.id);
             let mut known = routes.iter().chain(old.by_name.values());
             let sibling = known.find(|route| route.options.origin == options.origin);
             let cache = self.myself.clone();
@@ -146,7 +192,6 @@ impl Cache {
             route.set_feed_state(FeedState::Connecting);
         }
         if before.id != route.id {
-            self.store.pass_on_counters(before.id, route.id);
             route.note_purge("a reload changed what it loads");
         } else if route.options.watch && !before.options.watch {
             self.purge_route(route, "watch was turned on, and nothing tells what changed before");

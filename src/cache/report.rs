@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use crate::store::RouteCounters;
+
 /// Upper bounds of the origin latency histogram, in seconds.
 pub const LATENCY_BOUNDS: [f64; 14] =
     [0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0];
@@ -9,7 +11,10 @@ pub const LATENCY_BOUNDS: [f64; 14] =
 #[derive(Clone, Debug, Default)]
 pub struct RouteReport {
     pub name: String,
-    pub backend: String,
+    /// A route with no origin has none, and no figures of loads either.
+    pub backend: Option<String>,
+    /// The route's own setting, if it has one.
+    pub compress: Option<bool>,
     pub health: Health,
     pub hits: u64,
     /// Hits past `ttl`, within `stale`. They count as hits too.
@@ -39,6 +44,23 @@ pub struct RouteReport {
     pub breaker_open: bool,
     pub preload: Option<PreloadReport>,
     pub feed: Option<FeedReport>,
+}
+
+impl RouteReport {
+    /// Adds the figures that the store counts.
+    pub(super) fn with_stored(self, stored: &RouteCounters) -> RouteReport {
+        RouteReport {
+            hits: stored.hits,
+            stale_hits: stored.stale_hits,
+            misses: stored.misses,
+            coalesced: stored.coalesced,
+            items: stored.items,
+            bytes: stored.bytes,
+            evictions: stored.evictions,
+            prefetch_used: stored.prefetch_used,
+            ..self
+        }
+    }
 }
 
 /// One state for the whole route. Each state of trouble has its reason.

@@ -148,20 +148,13 @@ impl Route {
         let tally = self.tally();
         RouteReport {
             name: self.options.name.clone(),
-            backend: self.options.origin.name.clone(),
-            hits: stored.hits,
-            stale_hits: stored.stale_hits,
-            misses: stored.misses,
-            coalesced: stored.coalesced,
-            items: stored.items,
-            bytes: stored.bytes,
-            evictions: stored.evictions,
-            prefetch_used: stored.prefetch_used,
+            backend: Some(self.options.origin.name.clone()),
+            compress: self.options.compress,
             health,
             breaker_open: tally.origin.breaker.is_open(),
             preload: self.options.preload.then(|| tally.preload_report(&stored)),
             feed: self.options.watch.then(|| tally.feed.clone()),
-            ..tally.counts.clone()
+            ..tally.counts.clone().with_stored(&stored)
         }
     }
 }

@@ -4,6 +4,7 @@
 
 pub mod address;
 mod backend;
+mod family;
 mod prefetch;
 mod route;
 pub mod settings;
@@ -13,7 +14,7 @@ use std::path::{self, Path};
 
 use anyhow::{Context, Result, anyhow};
 
-use crate::cache::RouteOptions;
+use crate::cache::{FamilyOptions, RouteOptions};
 use crate::document::{self, Entry, Problem, Table, Variables};
 use crate::feeds::FeedOptions;
 pub use backend::Backend;
@@ -25,6 +26,8 @@ pub struct Config {
     pub settings: Settings,
     pub backends: Vec<Backend>,
     pub routes: Vec<RouteOptions>,
+    /// The routes that have no origin.
+    pub families: Vec<FamilyOptions>,
     pub feeds: Vec<FeedOptions>,
     /// What is allowed, but unlikely to be meant.
     pub warnings: Vec<String>,
@@ -68,12 +71,21 @@ impl Config {
         let backends = backends.iter().map(|(name, table)| Backend::read(name, table, folder, &in_force));
         let mut backends = backends.collect::<document::Result<Vec<_>>>()?;
 
-        let tables = sections(top, "route")?;
-        let mut routes = Vec::new();
-        for (name, table) in &tables {
-            routes.push(route::read(name, table, &mut backends, &routes, in_force.memory())?);
+        let (mut earlier, mut families) = (Vec::new(), Vec::new());
+        let (mut routes, mut tables) = (Vec::new(), Vec::new());
+        for (name, table) in sections(top, "route")? {
+            route::check_keys(&table)?;
+            let family = family::read(name, &table, &earlier, in_force.memory())?;
+            if route::has_origin(&table) {
+                routes.push(route::read(&family, &table, &mut backends, in_force.memory())?);
+                tables.push(table);
+            } else {
+                families.push(family.clone());
+            }
+            earlier.push(family);
         }
-        for (route, (_, table)) in routes.iter().zip(&tables) {
+        for (route, table) in routes.iter().zip(&tables) {
+            prefetch::check_targets(route, table, &routes, &families)?;
             doubts.extend(route::doubts(route, table, &routes, &in_force));
         }
         let feeds = backends.iter().filter_map(|backend| {
@@ -81,7 +93,7 @@ impl Config {
             let routes = watched.map(|route| route.name.clone()).collect();
             Some(FeedOptions { backend: backend.limits.name.clone(), routes, feed: backend.origin.feed()? })
         });
-        Ok(Config { settings, feeds: feeds.collect(), backends, routes, warnings: Vec::new() })
+        Ok(Config { settings, feeds: feeds.collect(), backends, routes, families, warnings: Vec::new() })
     }
 
     pub fn backend_of(&self, route: &RouteOptions) -> &Backend {
@@ -93,12 +105,14 @@ impl Config {
 /// Each `[kind.name]`. Names end up in stats lines, metric labels and URLs, so they are kept plain.
 fn sections<'a>(top: &Table<'a>, kind: &str) -> document::Result<Vec<(&'a str, Table<'a>)>> {
     let Some(all) = top.get(kind) else { return Ok(Vec::new()) };
+    let is_its_own = |key: &&str| kind == "route" && family::KEYS.contains(key);
+    let misplaced: Vec<_> = Settings::KEYS.into_iter().filter(|key| !is_its_own(key)).collect();
     let section = |(name, entry): (&'a str, Entry<'a>)| {
         let table = entry.table()?;
         if name.is_empty() || !name.chars().all(|c| c.is_alphanumeric() || "_-".contains(c)) {
             return Err(entry.problem("name it with letters, digits, _ and -"));
         }
-        table.forbid(&Settings::KEYS, "this is a server setting; move it above the first [section]")?;
+        table.forbid(&misplaced, "this is a server setting; move it above the first [section]")?;
         Ok((name, table))
     };
     all.table()?.entries().map(section).collect()

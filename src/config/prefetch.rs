@@ -3,7 +3,7 @@
 use itertools::Itertools;
 use serde_json_path::JsonPath;
 
-use crate::cache::PrefetchRule;
+use crate::cache::{FamilyOptions, PrefetchRule, RouteOptions};
 use crate::document::values;
 use crate::document::{Entry, Result, Table};
 use crate::template::Template;
@@ -13,6 +13,34 @@ const VALUE: &str = "value";
 
 pub fn rules(route: &Table, key: &Template) -> Result<Vec<PrefetchRule>> {
     route.get("prefetch").iter().flat_map(Entry::items).map(|entry| rule(&entry, key)).collect()
+}
+
+/// Refuses a rule whose keys belong to a route with no origin, because it could never load them.
+pub fn check_targets(
+    route: &RouteOptions,
+    table: &Table,
+    routes: &[RouteOptions],
+    families: &[FamilyOptions],
+) -> Result<()> {
+    for target in route.prefetch.iter().map(|rule| &rule.key) {
+        let loaders = routes.iter().map(|route| &route.key).filter(|key| key.overlaps(target));
+        let best_loader = loaders.map(Template::literal_len).max();
+        // A family that is more literal than the target takes only some of its keys from their loader.
+        let takes_all = |key: &Template| {
+            best_loader.is_none_or(|loader| (loader + 1..=target.literal_len()).contains(&key.literal_len()))
+        };
+        if let Some(family) =
+            families.iter().find(|family| family.key.overlaps(target) && takes_all(&family.key))
+        {
+            let fix = format!(
+                "{target} belongs to route {}, which has no origin to load it from; \
+                 give that route a `backend`, or remove this rule",
+                family.name
+            );
+            return Err(table.problem_at("prefetch", fix));
+        }
+    }
+    Ok(())
 }
 
 fn rule(entry: &Entry, key: &Template) -> Result<PrefetchRule> {

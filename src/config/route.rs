@@ -1,21 +1,20 @@
-//! One `[route.NAME]`, checked against its backend and the routes before it.
+//! How a `[route.NAME]` loads its keys, checked against its backend.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use itertools::Itertools;
 
 use super::backend::Backend;
-use super::{Settings, prefetch};
-use crate::cache::{OnError, RouteOptions};
-use crate::command::MAX_KEY;
+use super::{Settings, family, prefetch};
+use crate::cache::{FamilyOptions, OnError, RouteOptions};
 use crate::document::values::{self, one_of, show_size};
 use crate::document::{Problem, Result, Table, suggest};
 use crate::origin::{self, RouteSetup};
 use crate::store::Writes;
 use crate::template::Template;
 
-const COMMON_KEYS: [&str; 17] = [
-    "key",
+/// The keys of a route with any type of backend.
+const COMMON_KEYS: [&str; 15] = [
     "backend",
     "ttl",
     "type",
@@ -30,28 +29,43 @@ const COMMON_KEYS: [&str; 17] = [
     "watch",
     "feed_down_ttl",
     "writes",
-    "reserve",
     "publish",
 ];
 /// The client flags that pymemcache and Django decode.
 const TYPES: [(&str, u32); 3] = [("bytes", 0), ("str", 16), ("int", INT_FLAGS)];
 const INT_FLAGS: u32 = 2;
-/// Anything less is a number of MiB that lost its unit.
-const LEAST_RESERVE: usize = 64 << 10;
+
+/// Refuses keys that no route has, and those that need an origin on a route without one.
+pub fn check_keys(table: &Table) -> Result<()> {
+    let need_an_origin = COMMON_KEYS.into_iter().chain(origin_keys()).collect_vec();
+    table.allow_only(&[&family::KEYS[..], &need_an_origin].concat())?;
+    if has_origin(table) {
+        return Ok(());
+    }
+    let fix = "this needs an origin, and `backend` is missing; add backend = \"NAME\", \
+               or keep only `key`, `reserve` and `compress` for a family of plain keys";
+    table.forbid(&need_an_origin, fix)
+}
+
+pub fn has_origin(table: &Table) -> bool {
+    table.get("backend").is_some()
+}
+
+/// The keys that some type of backend reads in a route.
+fn origin_keys() -> impl Iterator<Item = &'static str> {
+    origin::TYPES.iter().flat_map(|kind| kind.route_keys).copied().unique()
+}
 
 pub fn read(
-    name: &str,
+    family: &FamilyOptions,
     table: &Table,
     backends: &mut [Backend],
-    earlier: &[RouteOptions],
     memory: usize,
 ) -> Result<RouteOptions> {
-    let origin_keys = origin::TYPES.iter().flat_map(|kind| kind.route_keys).copied().unique().collect_vec();
-    table.allow_only(&[&COMMON_KEYS[..], &origin_keys].concat())?;
-    let key = table.require("key", "user:{id:int}")?.parse(|text| key_template(text, earlier))?;
+    let (name, key) = (&*family.name, family.key.clone());
     let backend = &mut backends[table.require("backend", "NAME")?.parse(|name| find(name, backends))?];
     let kind = backend.kind;
-    let foreign_keys = origin_keys.into_iter().filter(|key| !kind.route_keys.contains(key)).collect_vec();
+    let foreign_keys = origin_keys().filter(|key| !kind.route_keys.contains(key)).collect_vec();
     table.forbid(
         &foreign_keys,
         &format!("this is not for a backend of type {}; {}", kind.name, kind.route_advice),
@@ -87,7 +101,8 @@ pub fn read(
         } else {
             Writes::Keep
         }),
-        reserve: table.optional("reserve", |text| reserve(text, earlier, memory))?.unwrap_or(0),
+        reserve: family.reserve,
+        compress: family.compress,
         publish: switch("publish")?,
         ..defaults
     })
@@ -112,22 +127,6 @@ pub fn doubts(
         doubts.push(table.problem_at("feed_down_ttl", "the route has no feed until `watch` is set"));
     }
     doubts
-}
-
-fn key_template(text: &str, earlier: &[RouteOptions]) -> values::Result<Template> {
-    let key = text.parse::<Template>().map_err(|fix| fix.to_string())?;
-    if key.literal_len() + key.fields().len() > MAX_KEY {
-        return Err(format!("no key of {MAX_KEY} bytes or fewer can match; shorten it"));
-    }
-    let ties =
-        |other: &&RouteOptions| other.key.literal_len() == key.literal_len() && other.key.overlaps(&key);
-    match earlier.iter().find(ties) {
-        Some(RouteOptions { name, key, .. }) => Err(format!(
-            "some keys match both this and route {name} ({key}), and neither is more literal; \
-             give one a prefix or suffix of its own"
-        )),
-        None => Ok(key),
-    }
 }
 
 /// The position of the backend called `name`.
@@ -158,20 +157,5 @@ fn max_size(text: &str, memory: usize) -> values::Result<usize> {
             show_size(bytes.saturating_mul(4))
         )),
         bytes => Ok(bytes),
-    }
-}
-
-fn reserve(text: &str, earlier: &[RouteOptions], memory: usize) -> values::Result<usize> {
-    let bytes = values::size(text)?;
-    let total = earlier.iter().fold(bytes, |total, route| total.saturating_add(route.reserve));
-    if (1..LEAST_RESERVE).contains(&bytes) {
-        Err("write a size of at least 64KiB, with its unit, such as \"64MiB\"".into())
-    } else if total > memory {
-        let (total, memory) = (show_size(total), show_size(memory));
-        Err(format!(
-            "the reserves come to {total}, but the memory is {memory}; lower them, or raise `memory`"
-        ))
-    } else {
-        Ok(bytes)
     }
 }

@@ -26,6 +26,7 @@ const POLICIES: [(&str, Policy); 4] =
 pub struct Settings {
     pub memory: Option<usize>,
     pub eviction: Option<Policy>,
+    pub compress: Option<bool>,
     pub listen: Option<Vec<Listen>>,
     pub threads: Option<usize>,
     pub busy_poll: Option<Duration>,
@@ -35,14 +36,24 @@ pub struct Settings {
 }
 
 impl Settings {
-    pub(super) const KEYS: [&str; 8] =
-        ["memory", "eviction", "listen", "threads", "busy_poll", "http", "gateway", "gateway_cors"];
+    pub(super) const KEYS: [&str; 9] = [
+        "memory",
+        "eviction",
+        "compress",
+        "listen",
+        "threads",
+        "busy_poll",
+        "http",
+        "gateway",
+        "gateway_cors",
+    ];
 
     /// Each setting of `self`, or else of `weaker`.
     pub fn or(self, weaker: Settings) -> Settings {
         Settings {
             memory: self.memory.or(weaker.memory),
             eviction: self.eviction.or(weaker.eviction),
+            compress: self.compress.or(weaker.compress),
             listen: self.listen.or(weaker.listen),
             threads: self.threads.or(weaker.threads),
             busy_poll: self.busy_poll.or(weaker.busy_poll),
@@ -89,6 +100,7 @@ impl Settings {
             _ if text.is_empty() => {}
             "memory" => self.memory = Some(memory_in(1, text)?),
             "eviction" => self.eviction = Some(policy(text)?),
+            "compress" => self.compress = Some(values::switch(text)?),
             "listen" => self.listen.get_or_insert_default().extend(Listen::list(text)?),
             "threads" => self.threads = Some(threads(text)?),
             "busy_poll" => self.busy_poll = Some(busy_poll(text)?),

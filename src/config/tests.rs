@@ -150,6 +150,55 @@ fn each_mistake_names_its_line_and_its_fix() {
     }
 }
 
+const SESSIONS: &str = "[route.sessions]\nkey = \"session:{id}\"\n";
+
+#[test]
+fn a_route_with_only_a_key_is_a_family() {
+    let text =
+        edited("publish", "compress = true\npublish") + SESSIONS + "reserve = \"1MiB\"\ncompress = false";
+    let config = parse(&text).unwrap();
+    let [sessions] = &config.families[..] else { panic!("one family") };
+    assert_eq!((&*sessions.name, sessions.reserve, sessions.compress), ("sessions", 1 << 20, Some(false)));
+    assert_eq!(
+        config.routes.iter().map(|route| route.compress).collect::<Vec<_>>(),
+        [None, None, Some(true)]
+    );
+    assert_eq!((config.settings.compress, config.warnings.len()), (None, 0));
+    assert_eq!(identities(&text), identities(MOVIES));
+}
+
+#[test]
+fn a_family_refuses_what_needs_an_origin() {
+    for key in ["ttl", "watch", "preload", "prefetch", "publish", "stale", "type", "table", "object"] {
+        let error = parse(&format!("{SESSIONS}{key} = 1")).err().unwrap();
+        assert!(error.contains(&format!(":3: route.sessions.{key}: this needs an origin")), "{error}");
+    }
+}
+
+#[test]
+fn families_and_other_routes_share_the_keys_and_the_memory() {
+    let error = |more: &str| parse(&format!("{MOVIES}{more}")).err().unwrap();
+    assert!(error(&SESSIONS.replace("session:", "user:")).contains("route users (user:{id:int})"));
+    assert!(error(&format!("{SESSIONS}reserve = \"1000MiB\"")).contains("reserves come to 1.04 GiB"));
+}
+
+#[test]
+fn a_prefetch_rule_is_refused_only_if_a_family_takes_all_its_keys() {
+    let with = |target, family, posters| {
+        let text = edited("recs:{id}", target).replace("posters/{name}", posters);
+        parse(&(text + &SESSIONS.replace("session:{id}", family))).err()
+    };
+    for posters in ["posters/{name}", "{name}"] {
+        let error = with("session:{id}", "session:{id}", posters).unwrap();
+        assert!(
+            error.contains(":23: route.users.prefetch: session:{id} belongs to route sessions"),
+            "{error}"
+        );
+    }
+    assert_eq!(with("recs:{id}", "{anything}", "posters/{name}"), None);
+    assert_eq!(with("recs:{id}", "posters/drafts/{name}", "posters/{name}"), None);
+}
+
 #[test]
 fn no_error_repeats_a_secret_wherever_it_is_put() {
     let mut refused = 0;

@@ -42,10 +42,17 @@ const OF_A_ROUTE: &[Metric<RouteReport>] = &[
     ("healthy", Gauge, "1 while the route's origin answers it and its feed, if any, is live.",
         |r| count(r.health == Health::Ok)),
     ("hits", Counter, "Keys read from memory.", |r| count(r.hits)),
-    ("stale_hits", Counter, "Hits past ttl, within stale.", |r| count(r.stale_hits)),
     ("misses", Counter, "Keys read that were not in memory.", |r| count(r.misses)),
     ("hit_ratio", Gauge, "Hits among all reads since start-up; absent before the first.",
         |r| Some(r.hits as f64 / (r.hits + r.misses) as f64).filter(|ratio| !ratio.is_nan())),
+    ("items", Gauge, "Items in memory.", |r| count(r.items)),
+    ("item_bytes", Gauge, "Memory held by items.", |r| count(r.bytes)),
+    ("evictions", Counter, "Live items dropped to make room.", |r| count(r.evictions)),
+];
+
+#[rustfmt::skip]
+const OF_A_ROUTE_WITH_AN_ORIGIN: &[Metric<RouteReport>] = &[
+    ("stale_hits", Counter, "Hits past ttl, within stale.", |r| count(r.stale_hits)),
     ("coalesced", Counter, "Misses that joined a load under way.", |r| count(r.coalesced)),
     ("late", Counter, "Reads that gave up after wait.", |r| count(r.late)),
     ("loads", Counter, "Keys asked of the origin.", |r| count(r.loads)),
@@ -53,9 +60,6 @@ const OF_A_ROUTE: &[Metric<RouteReport>] = &[
     ("unchanged", Counter, "Revalidations that found the value unchanged.", |r| count(r.unchanged)),
     ("errors", Counter, "Loads that failed.", |r| count(r.errors)),
     ("breaker_open", Gauge, "1 while the route's loads fail at once.", |r| count(r.breaker_open)),
-    ("items", Gauge, "Items in memory.", |r| count(r.items)),
-    ("item_bytes", Gauge, "Memory held by items.", |r| count(r.bytes)),
-    ("evictions", Counter, "Live items dropped to make room.", |r| count(r.evictions)),
     ("prefetch_issued", Counter, "Keys prefetched.", |r| count(r.prefetch_issued)),
     ("prefetch_used", Counter, "Prefetched keys that were then read.", |r| count(r.prefetch_used)),
     ("prefetch_dropped", Counter, "Prefetches dropped at a limit.", |r| count(r.prefetch_dropped)),
@@ -87,16 +91,12 @@ impl Collector for Snapshot {
         for &(name, kind, help, read) in OF_THE_CACHE {
             sample(encoder.encode_descriptor(name, help, None, kind)?, kind, read(self))?;
         }
-        for &(name, kind, help, read) in OF_A_ROUTE {
-            let name = format!("route_{name}");
-            let mut family = encoder.encode_descriptor(&name, help, None, kind)?;
-            for route in &self.routes {
-                sample(family.encode_family(&[("route", &route.name)])?, kind, read(route))?;
-            }
-        }
+        let with_origin = || self.routes.iter().filter(|route| route.backend.is_some());
+        by_route(&mut encoder, OF_A_ROUTE, self.routes.iter().map(|route| (&route.name, route)))?;
+        by_route(&mut encoder, OF_A_ROUTE_WITH_AN_ORIGIN, with_origin().map(|route| (&route.name, route)))?;
         let (name, help) = ("route_origin_latency_seconds", "Durations of requests to the origin.");
         let mut family = encoder.encode_descriptor(name, help, None, Histogram)?;
-        for RouteReport { name, latency, .. } in &self.routes {
+        for RouteReport { name, latency, .. } in with_origin() {
             // The encoder adds the bucket that has no bound.
             let buckets: Vec<_> = LATENCY_BOUNDS.into_iter().zip(latency.buckets).collect();
             let (sum, count) = (latency.sum.as_secs_f64(), latency.count());
@@ -105,6 +105,21 @@ impl Collector for Snapshot {
         }
         Ok(())
     }
+}
+
+fn by_route<'a, T: 'a>(
+    encoder: &mut DescriptorEncoder,
+    metrics: &[Metric<T>],
+    routes: impl Iterator<Item = (&'a String, &'a T)> + Clone,
+) -> fmt::Result {
+    for &(name, kind, help, read) in metrics {
+        let name = format!("route_{name}");
+        let mut family = encoder.encode_descriptor(&name, help, None, kind)?;
+        for (route, figures) in routes.clone() {
+            sample(family.encode_family(&[("route", route)])?, kind, read(figures))?;
+        }
+    }
+    Ok(())
 }
 
 fn sample(mut encoder: MetricEncoder, kind: MetricType, value: Option<f64>) -> fmt::Result {

@@ -85,10 +85,11 @@ function plot(svg, chart, lines) {
 function drawCharts({ routes }) {
   const subjects = [
     { name: "all keys", colour: "var(--soft)", pick: wholeCache },
-    ...routes.map(({ name }, n) => ({ name, colour: colourOf(n), pick: routeCalled(name) })),
+    ...routes.map(({ name, backend }, n) => ({ name, backend, colour: colourOf(n), pick: routeCalled(name) })),
   ];
+  const loading = subjects.filter(({ backend }) => backend);
   const cards = CHARTS.map((chart) => {
-    const shown = chart.figure === latency && routes.length ? subjects.slice(1) : subjects;
+    const shown = chart.figure === latency && loading.length ? loading : subjects;
     const lines = shown.map((subject) => ({ ...subject, points: series(chart.figure, subject.pick) }));
     const svg = element("svg", { role: "img", "aria-label": chart.title });
     const legend = lines.map(({ name, colour, points }) =>
@@ -126,11 +127,11 @@ function drawRoutes({ routes }) {
   if (!routes.length) return show("routes", element("small", {}, "No routes are configured: this is plain memcached."));
   const columns = {
     Route: (route, n) => [swatch(colourOf(n)), route.name],
-    Backend: (route) => route.backend,
+    Backend: (route) => route.backend ?? "–",
     "Hit ratio": (route) => percent(route.hits / (route.hits + route.misses)),
     Hits: (route) => count(route.hits),
-    Loads: (route) => count(route.loads),
-    Errors: (route) => (route.errors ? badge("bad", count(route.errors)) : "0"),
+    Loads: (route) => (route.backend ? count(route.loads) : "–"),
+    Errors: (route) => (route.errors ? badge("bad", count(route.errors)) : route.backend ? "0" : "–"),
     "Origin p99": (route) => (route.origin_requests ? `≤ ${milliseconds(route.origin_p99_ms)}` : "–"),
     Items: (route) => count(route.items),
     Size: (route) => bytes(route.bytes),

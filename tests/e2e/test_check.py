@@ -152,4 +152,5 @@ def test_objects_that_cannot_be_preloaded_are_a_warning(check, request, tmp_path
 
     (warning,) = warnings(check, config, 4)[1]["r"]
     assert "its first 10 keys take 4.77 MiB" in warning
+    assert "unless compression" in warnings(check, config + "compress = true", 4)[1]["r"][0]
     assert warnings(check, config, 5) == ([], {"r": []})

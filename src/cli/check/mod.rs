@@ -12,7 +12,7 @@ use serde::Serialize;
 
 use super::serve::{Flags, Plan};
 use super::variable;
-use crate::cache::RouteOptions;
+use crate::cache::{FamilyOptions, RouteOptions};
 use crate::origin::Finding;
 
 #[derive(Args)]
@@ -32,11 +32,11 @@ struct Report {
     routes: Vec<RouteReport>,
 }
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 struct RouteReport {
     route: String,
     key: String,
-    origin: String,
+    origin: Option<String>,
     #[serde(flatten)]
     findings: Findings,
     #[serde(skip)]
@@ -82,9 +82,15 @@ fn examine(mut flags: Flags) -> Result<Report> {
     let plan = Plan::new(&flags, &variable)?;
     plan.security.load()?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let routes = runtime.block_on(join_all(plan.config.routes.iter().map(|route| try_route(&plan, route))));
+    let mut routes =
+        runtime.block_on(join_all(plan.config.routes.iter().map(|route| try_route(&plan, route))));
     // A look-up of a name that hangs is not waited for.
     runtime.shutdown_background();
+    routes.extend(plan.config.families.iter().map(|FamilyOptions { name, key, .. }| RouteReport {
+        route: name.clone(),
+        key: key.to_string(),
+        ..RouteReport::default()
+    }));
 
     let mut warnings = plan.config.warnings;
     let preload_bytes = routes.iter().map(|route| route.preload_bytes).sum();
@@ -114,7 +120,7 @@ async fn try_route(plan: &Plan, options: &RouteOptions) -> RouteReport {
     });
     let mut preload_bytes = 0;
     if options.preload && !found.iter().any(Finding::is_error) {
-        let (finding, bytes) = preloads::measure(options, plan.store.memory).await;
+        let (finding, bytes) = preloads::measure(options, &plan.store).await;
         found.extend(finding);
         preload_bytes = bytes;
     }
@@ -129,7 +135,7 @@ async fn try_route(plan: &Plan, options: &RouteOptions) -> RouteReport {
     RouteReport {
         route: options.name.clone(),
         key: options.key.to_string(),
-        origin: config.backend_of(options).origin.location(),
+        origin: Some(config.backend_of(options).origin.location()),
         findings,
         preload_bytes,
     }
@@ -139,7 +145,8 @@ fn print(report: &Report, out: &mut impl Write) -> io::Result<()> {
     report.findings.print("", out)?;
     for RouteReport { route, key, origin, findings, .. } in &report.routes {
         let verdict = if findings.errors.is_empty() { "ok" } else { "FAILED" };
-        writeln!(out, "{verdict:6}  route {route}: {key} from {origin}")?;
+        let source = origin.as_ref().map_or("with no origin".into(), |origin| format!("from {origin}"));
+        writeln!(out, "{verdict:6}  route {route}: {key} {source}")?;
         findings.print("        ", out)?;
     }
     let working = report.routes.iter().filter(|route| route.findings.errors.is_empty()).count();

@@ -39,6 +39,8 @@ pub enum Verdict {
     Loading,
     /// With the template that it nearly matches.
     Unrouted(Option<String>),
+    /// Its route has no origin.
+    Plain,
     Absent,
     Failed(String),
     /// Nothing is known against it: it was never read, has gone, or was absent when last asked for.
@@ -55,6 +57,8 @@ impl Verdict {
             Verdict::Cached { stale: holds("stale") }
         } else if fact("template").is_none() {
             Verdict::Unrouted(fact("does_not_match"))
+        } else if fact("backend").is_none() {
+            Verdict::Plain
         } else if holds("loading") {
             Verdict::Loading
         } else if fact("absent_for").is_some() {
@@ -79,6 +83,7 @@ impl fmt::Display for Verdict {
             Verdict::Unrouted(Some(near)) => {
                 write!(f, "not cached, and no route matches it; {near} comes close")
             }
+            Verdict::Plain => write!(f, "not cached, and its route has no origin to load it from"),
             Verdict::Absent => write!(f, "absent from the origin, which missing_ttl remembers"),
             Verdict::Failed(cause) => write!(f, "a load failed: {cause}"),
             Verdict::Unloaded => {

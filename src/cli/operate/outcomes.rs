@@ -80,6 +80,10 @@ impl Figures {
         self.0.insert(name.into(), value.parse().map_or_else(|_| value.into(), Value::Number));
     }
 
+    pub fn has(&self, name: &str) -> bool {
+        self.0.contains_key(name)
+    }
+
     pub fn number(&self, name: &str) -> u64 {
         self.0.get(name).and_then(Value::as_u64).unwrap_or(0)
     }

@@ -156,6 +156,8 @@ fn route_row(name: &str, route: &Counters) -> Vec<String> {
         0 => "-".into(),
         micros => format!("{:?}", Duration::from_micros(micros)),
     };
+    // A route with no origin has no figures of loads.
+    let of_loads = |field| if figures.has(field) { route.show(field) } else { "-".into() };
     let state = [
         figures.word("state").map(|state| state.replace('_', " ")),
         figures.word("preload_state").map(|state| format!("preload {state}")),
@@ -167,9 +169,9 @@ fn route_row(name: &str, route: &Counters) -> Vec<String> {
         route.show("hits"),
         route.show("misses"),
         route.ratio("hits", "misses"),
-        route.show("loads"),
-        route.show("errors"),
-        route.show("late"),
+        of_loads("loads"),
+        of_loads("errors"),
+        of_loads("late"),
         latency("latency_p50_us"),
         latency("latency_p99_us"),
         HumanCount(figures.number("items")).to_string(),

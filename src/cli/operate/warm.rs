@@ -166,7 +166,9 @@ async fn settle(
                 Verdict::Loading => open.push(key),
                 Verdict::Cached { .. } => tally.cached += 1,
                 Verdict::Absent | Verdict::Unloaded => tally.absent += 1,
-                cause @ (Verdict::Unrouted(_) | Verdict::Failed(_)) => tally.fail(&key.0, cause),
+                cause @ (Verdict::Unrouted(_) | Verdict::Plain | Verdict::Failed(_)) => {
+                    tally.fail(&key.0, cause)
+                }
             }
         }
         // The backend's `timeout` ends every load, and so this loop.

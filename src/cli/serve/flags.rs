@@ -35,6 +35,10 @@ pub struct Flags {
     #[arg(long, value_name = "POLICY", value_parser = settings::policy, help_heading = LARDER)]
     #[arg(overrides_with = "disable_evictions")]
     pub eviction: Option<Policy>,
+    /// Compress values in memory; --compress=false overrides the file
+    #[arg(long, value_name = "BOOL", value_parser = values::switch, help_heading = LARDER)]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    pub compress: Option<bool>,
     /// How long to poll for a client that keeps coming straight back; 0 never does [default: 50us]
     #[arg(long, value_name = "TIME", value_parser = settings::busy_poll, help_heading = LARDER)]
     pub busy_poll: Option<Duration>,

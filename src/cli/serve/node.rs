@@ -65,11 +65,13 @@ impl Node {
 
 fn apply_routes(config: &Config, cache: &Arc<Cache>, feeds: &Feeds) {
     config.warnings.iter().for_each(|warning| warn!("{warning}"));
-    cache.set_routes(config.routes.clone());
+    cache.set_routes_and_families(config.routes.clone(), config.families.clone());
     feeds.set(config.feeds.clone());
 }
 
 pub fn describe_routes(config: &Config) -> String {
-    let mut routes = config.routes.iter().map(|route| format!("{} ({})", route.name, route.key));
-    if config.routes.is_empty() { "no routes".into() } else { format!("routes: {}", routes.join(", ")) }
+    let families = config.families.iter().map(|family| (&family.name, &family.key));
+    let routes = config.routes.iter().map(|route| (&route.name, &route.key)).chain(families);
+    let list = routes.map(|(name, key)| format!("{name} ({key})")).join(", ");
+    if list.is_empty() { "no routes".into() } else { format!("routes: {list}") }
 }

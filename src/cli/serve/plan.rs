@@ -75,11 +75,11 @@ impl Plan {
             memory: settings.memory(),
             threads: server.threads,
             policy: settings.eviction.unwrap_or(Policy::Lru),
+            compress: settings.compress.unwrap_or(false),
             max_item: flags.max_item_size,
             cas_enabled: !flags.disable_cas,
             cas_seed: Cas::from_clock(),
             sweep: !extended.no_sweep,
-            compress: false,
         };
         ensure!(
             store.max_item <= store.memory / 2,
@@ -167,6 +167,7 @@ fn settings_of(flags: &Flags) -> Result<Settings> {
     Ok(Settings {
         memory: flags.memory_limit,
         eviction: if flags.disable_evictions { Some(Policy::Ttl) } else { flags.eviction },
+        compress: flags.compress,
         listen,
         threads: flags.threads,
         busy_poll: flags.busy_poll,

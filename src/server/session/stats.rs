@@ -196,6 +196,12 @@ fn settings(context: &Context, stat: &mut Stat<'_>) {
     stat("verbosity", &context.verbosity.load(Relaxed));
     stat("evictions", &if store.policy == Policy::Ttl { "off" } else { "on" });
     stat("eviction_policy", &store.policy.name());
+    stat("compress", &yes_no(store.compress));
+    for route in context.cache.route_reports() {
+        if let Some(compress) = route.compress {
+            stat(&format!("{}:compress", escaped(route.name.as_bytes())), &yes_no(compress));
+        }
+    }
     stat("domain_socket", &socket);
     stat("umask", &format_args!("{mode:o}"));
     stat("shutdown_command", &yes_no(options.shutdown_enabled));
@@ -294,15 +300,21 @@ fn routes(context: &Context, stat: &mut Stat<'_>) {
     for route in context.cache.route_reports() {
         let name = escaped(route.name.as_bytes()).to_string();
         let mut field = |field: &str, value: &dyn Display| stat(&format!("{name}:{field}"), value);
-        field("backend", &escaped(route.backend.as_bytes()));
+        route.backend.iter().for_each(|backend| field("backend", &escaped(backend.as_bytes())));
         field("state", &route.health.name());
         if let Some(reason) = route.health.reason() {
             field("reason", &reason.replace(char::is_control, " "));
         }
         let figures = [
             ("hits", route.hits),
-            ("stale_hits", route.stale_hits),
             ("misses", route.misses),
+            ("items", route.items),
+            ("bytes", route.bytes),
+            ("evictions", route.evictions),
+        ];
+        figures.iter().for_each(|(name, value)| field(name, value));
+        let of_loads = [
+            ("stale_hits", route.stale_hits),
             ("loads", route.loads),
             ("origin_requests", route.origin_requests),
             ("coalesced", route.coalesced),
@@ -313,16 +325,13 @@ fn routes(context: &Context, stat: &mut Stat<'_>) {
             ("latency_mean_us", route.latency.mean().as_micros() as u64),
             ("latency_p50_us", route.latency.quantile(0.5).as_micros() as u64),
             ("latency_p99_us", route.latency.quantile(0.99).as_micros() as u64),
-            ("items", route.items),
-            ("bytes", route.bytes),
-            ("evictions", route.evictions),
             ("prefetch_issued", route.prefetch_issued),
             ("prefetch_used", route.prefetch_used),
             ("prefetch_dropped", route.prefetch_dropped),
             ("prefetch_malformed", route.prefetch_malformed),
             ("breaker_open", route.breaker_open.into()),
         ];
-        figures.iter().for_each(|(name, value)| field(name, value));
+        of_loads.iter().filter(|_| route.backend.is_some()).for_each(|(name, value)| field(name, value));
         if let Some(preload) = &route.preload {
             field("preload_state", &preload.state.name());
             field("preload_keys", &preload.keys);

@@ -49,6 +49,15 @@ fn the_last_repeat_wins_and_lists_grow() {
 }
 
 #[test]
+fn compression_is_off_unless_it_is_asked_for() {
+    let compresses =
+        |arguments, variable| plan_with(arguments, &[("LARDER_COMPRESS", variable)]).unwrap().store.compress;
+    assert!(!compresses(&[], ""));
+    assert!(compresses(&["--compress", "stray"], "") && compresses(&[], "true"));
+    assert!(!compresses(&["--compress=false"], "true"));
+}
+
+#[test]
 fn what_cannot_be_honoured_is_refused_by_name() {
     for (line, cause) in [
         ("-U 11211", "no UDP"),
