@@ -4,6 +4,7 @@
 //! on the runtime that the cache was started in, away from the threads that serve hits.
 
 mod breaker;
+mod contents;
 mod explain;
 mod family;
 mod hangs;
@@ -31,6 +32,8 @@ use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 use tokio::task::AbortHandle;
 
+use self::contents::LatestContents;
+pub use self::contents::{Contents, FamilyReport, ReportedName};
 pub use self::hot_keys::HotKeys;
 pub use self::options::*;
 use self::reload::{Routes, Tasks};
@@ -51,6 +54,7 @@ pub struct Cache {
     runtime: Handle,
     triggers: mpsc::Sender<Trigger>,
     hot_keys: HotKeys,
+    latest_contents: LatestContents,
     /// Warms preloaded routes again after a delayed flush.
     after_flush: Mutex<Option<AbortHandle>>,
     myself: Weak<Cache>,
@@ -84,6 +88,7 @@ impl Cache {
             runtime: Handle::current(),
             triggers,
             hot_keys: HotKeys::default(),
+            latest_contents: LatestContents::default(),
             after_flush: Mutex::default(),
             myself: myself.clone(),
         });
@@ -114,7 +119,12 @@ impl Cache {
         self.myself.upgrade().expect("a cache lives in its Arc")
     }
 
-    /// The routes that have an origin. So it is for the next three methods too.
+    /// Whether there is any route, with an origin or without.
+    pub fn has_routes(&self) -> bool {
+        self.routes.load().ids().next().is_some()
+    }
+
+    /// Only a route with an origin is a [`Route`].
     pub fn routes(&self) -> Vec<Arc<Route>> {
         self.routes.load().by_name.values().cloned().collect()
     }

@@ -48,13 +48,13 @@ impl Site for Admin {
             return self.receive_events(&backend, request).await;
         }
         let page = |content_type, text: &str| reply::document(StatusCode::OK, content_type, text);
-        let snapshot = || Snapshot::take(&self.cache, &self.clients, self.started.elapsed());
+        let snapshot = || Snapshot::take(&self.cache, &self.clients, self.started);
         match path {
             _ if !matches!(*request.method(), Method::GET | Method::HEAD) => reply::only("GET, HEAD"),
             "/" => page("text/html", include_str!("status.html")).with(CONTENT_SECURITY_POLICY, PAGE_POLICY),
             "/status.js" => page("text/javascript; charset=utf-8", include_str!("status.js")),
-            "/status.json" => page("application/json", &snapshot().to_json().to_string()),
-            "/metrics" => page(metrics::CONTENT_TYPE, &metrics::render(snapshot())),
+            "/status.json" => page("application/json", &snapshot().await.to_json().to_string()),
+            "/metrics" => page(metrics::CONTENT_TYPE, &metrics::render(snapshot().await)),
             "/healthz" => reply::line(StatusCode::OK, "ok"),
             "/readyz" if self.cache.is_ready() => reply::line(StatusCode::OK, "ready"),
             "/readyz" => reply::line(StatusCode::SERVICE_UNAVAILABLE, "preloading"),

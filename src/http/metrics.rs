@@ -7,7 +7,7 @@ use prometheus_client::encoding::{DescriptorEncoder, MetricEncoder, NoLabelSet, 
 use prometheus_client::metrics::MetricType::{self, Counter, Gauge, Histogram, Info};
 use prometheus_client::registry::Registry;
 
-use super::snapshot::{Snapshot, VERSION};
+use super::snapshot::{Savings, Snapshot, VERSION};
 use crate::cache::{FeedState, Health, LATENCY_BOUNDS, PreloadState, RouteReport};
 
 pub use prometheus_text::CONTENT_TYPE;
@@ -65,7 +65,7 @@ const OF_A_ROUTE_WITH_AN_ORIGIN: &[Metric<RouteReport>] = &[
     ("prefetch_dropped", Counter, "Prefetches dropped at a limit.", |r| count(r.prefetch_dropped)),
     ("prefetch_malformed", Counter, "Values that a prefetch rule could not parse.",
         |r| count(r.prefetch_malformed)),
-    ("preload_done", Gauge, "1 if the latest preload loaded everything, and none of it is missing for eviction.",
+    ("preload_done", Gauge, "1 if the latest preload loaded everything, until some of it is evicted.",
         |r| count(r.preload.as_ref()?.state == PreloadState::Done)),
     ("preload_keys", Gauge, "Keys stored by the latest preload.", |r| count(r.preload.as_ref()?.keys)),
     ("preload_passes", Counter, "Preloads that have ended.", |r| count(r.preload.as_ref()?.passes)),
@@ -74,6 +74,13 @@ const OF_A_ROUTE_WITH_AN_ORIGIN: &[Metric<RouteReport>] = &[
         |r| Some(r.feed.as_ref()?.lag.as_secs_f64())),
     ("feed_invalidations", Counter, "Keys that the feed dropped.", |r| count(r.feed.as_ref()?.invalidations)),
     ("feed_purges", Counter, "Times that the feed dropped the whole route.", |r| count(r.feed.as_ref()?.purges)),
+];
+
+#[rustfmt::skip]
+const OF_COMPRESSION: &[Metric<Savings>] = &[
+    ("compression_saved_bytes", Gauge, "Memory that compression saves, from a sample.", |s| count(s.saved)),
+    ("compression_savable_bytes", Gauge, "Memory that compressing the rest would save, from a sample.",
+        |s| count(s.savable)),
 ];
 
 pub fn render(snapshot: Snapshot) -> String {
@@ -91,6 +98,12 @@ impl Collector for Snapshot {
         for &(name, kind, help, read) in OF_THE_CACHE {
             sample(encoder.encode_descriptor(name, help, None, kind)?, kind, read(self))?;
         }
+        let help = "The hit ratio that recent traffic would have had with this multiple of the memory.";
+        let mut family = encoder.encode_descriptor("sizing_hit_ratio", help, None, Gauge)?;
+        for (multiple, hit_ratio) in &self.sizing {
+            family.encode_family(&[("memory", format!("{multiple}x"))])?.encode_gauge(hit_ratio)?;
+        }
+        by_route(&mut encoder, OF_COMPRESSION, self.savings.iter())?;
         let with_origin = || self.routes.iter().filter(|route| route.backend.is_some());
         by_route(&mut encoder, OF_A_ROUTE, self.routes.iter().map(|route| (&route.name, route)))?;
         by_route(&mut encoder, OF_A_ROUTE_WITH_AN_ORIGIN, with_origin().map(|route| (&route.name, route)))?;

@@ -7,7 +7,7 @@ const COLOURS = 8;
 let readings = [];
 
 function element(tag, attributes, ...children) {
-  const drawn = ["svg", "path", "line", "text"].includes(tag);
+  const drawn = ["svg", "path", "polyline", "circle", "line", "text"].includes(tag);
   const node = drawn ? document.createElementNS("http://www.w3.org/2000/svg", tag) : document.createElement(tag);
   Object.entries(attributes).forEach(([name, value]) => node.setAttribute(name, value));
   node.append(...children);
@@ -16,6 +16,7 @@ function element(tag, attributes, ...children) {
 const show = (id, ...children) => document.getElementById(id).replaceChildren(...children);
 const swatch = (colour) => element("i", { style: `background: ${colour}` });
 const badge = (mood, text) => element("span", { class: mood }, text);
+const heading = (title, note) => element("h2", {}, `${title} `, element("small", {}, note));
 const colourOf = (position) => `var(--c${position % COLOURS})`;
 
 // A ratio of nothing is NaN: it shows as a dash, and as a gap in a chart.
@@ -59,18 +60,23 @@ const wholeCache = (reading) => reading.cache;
 const routeCalled = (name) => (reading) => reading.routes.find((route) => route.name === name);
 const latest = (figure, pick) => series(figure, pick).at(-1)?.value;
 
-function plot(svg, chart, lines) {
+// Draws the scale from 0 to `ceiling`. Returns the edges of the plot, and the height of a value in it.
+function frame(svg, ceiling, format, top = 8) {
   const { width, height } = svg.getBoundingClientRect();
-  const [left, right, top, bottom] = [58, width - 6, 8, height - 20];
-  const values = lines.flatMap((line) => line.points.map((point) => point.value)).filter(Number.isFinite);
-  const ceiling = chart.top(Math.max(2, ...values));
-  const span = Math.min(WINDOW_S, 30 * Math.ceil((lines[0].points[0]?.age || 1) / 30));
-  const x = (age) => right - ((right - left) * age) / span;
+  const [left, right, bottom] = [58, width - 6, height - 20];
   const y = (value) => bottom - ((bottom - top) * value) / ceiling;
   for (const level of [0, ceiling / 2, ceiling]) {
     svg.append(element("line", { x1: left, x2: right, y1: y(level), y2: y(level) }));
-    svg.append(element("text", { x: left - 8, y: y(level) + 4, "text-anchor": "end" }, chart.format(level)));
+    svg.append(element("text", { x: left - 8, y: y(level) + 4, "text-anchor": "end" }, format(level)));
   }
+  return { left, right, height, y };
+}
+
+function plot(svg, chart, lines) {
+  const values = lines.flatMap((line) => line.points.map((point) => point.value)).filter(Number.isFinite);
+  const { left, right, height, y } = frame(svg, chart.top(Math.max(2, ...values)), chart.format);
+  const span = Math.min(WINDOW_S, 30 * Math.ceil((lines[0].points[0]?.age || 1) / 30));
+  const x = (age) => right - ((right - left) * age) / span;
   for (const [age, anchor] of [[span, "start"], [span / 2, "middle"], [0, "end"]]) {
     svg.append(element("text", { x: x(age), y: height - 3, "text-anchor": anchor }, age ? `${age} s ago` : "now"));
   }
@@ -94,12 +100,50 @@ function drawCharts({ routes }) {
     const svg = element("svg", { role: "img", "aria-label": chart.title });
     const legend = lines.map(({ name, colour, points }) =>
       element("span", {}, swatch(colour), name, element("b", {}, chart.format(points.at(-1)?.value))));
-    const title = element("h2", {}, `${chart.title} `, element("small", {}, chart.note));
+    const title = heading(chart.title, chart.note);
     const card = element("div", { class: "card" }, title, svg, element("div", { class: "legend" }, ...legend));
     return { card, draw: () => plot(svg, chart, lines) };
   });
   show("charts", ...cards.map(({ card }) => card));
   cards.forEach(({ draw }) => draw());
+}
+
+function drawSizing({ sizing, cache }) {
+  const title = heading("Sizing", "the hit ratio that this traffic would have with less or more memory");
+  if (!sizing.length) return show("sizing", title, element("p", {}, element("small", {}, "There have been too few reads to tell.")));
+  const svg = element("svg", { role: "img", "aria-label": "Sizing" });
+  show("sizing", title, svg);
+  // The top is lower than a chart's, to leave room for the figure above a point at 100%.
+  const { left, right, height, y } = frame(svg, 1, percent, 24);
+  // Each size is twice the one before, so even steps make a logarithmic axis.
+  const x = (n) => left + ((right - left) * (n + 0.5)) / sizing.length;
+  svg.append(element("polyline", { points: sizing.map(({ hit_ratio }, n) => `${x(n)},${y(hit_ratio)}`).join(" ") }));
+  sizing.forEach(({ multiple, hit_ratio }, n) => {
+    const [centred, isNow] = [{ x: x(n), "text-anchor": "middle" }, multiple === 1];
+    svg.append(
+      element("circle", { cx: x(n), cy: y(hit_ratio), r: 4, class: isNow ? "now" : "" }),
+      element("text", { ...centred, y: y(hit_ratio) - 10, class: "figure" }, percent(hit_ratio)),
+      element("text", { ...centred, y: height - 3 }, bytes(multiple * cache.memory_limit), isNow ? " (now)" : ""),
+    );
+  });
+}
+
+function drawContents({ routes, cache }) {
+  const named = routes.map((route, n) => ({ ...route, colour: colourOf(n) }));
+  const rest = Math.max(0, routes.reduce((left, route) => left - route.bytes, cache.bytes));
+  const families = [...named, { name: routes.length ? "other keys" : "all keys", colour: "var(--soft)", bytes: rest }];
+  const cells = families.sort((a, b) => b.bytes - a.bytes).flatMap((family) => {
+    const { saved_bytes: saved, savable_bytes: savable } = family;
+    const savings = [saved && `saves ${bytes(saved)}`, savable && `would save ${bytes(savable)}${saved ? " more" : ""}`];
+    const note = savings.filter(Boolean).join(", ");
+    return [
+      element("span", {}, family.name),
+      element("i", { style: `width: ${(100 * family.bytes) / cache.bytes || 0}%; background: ${family.colour}` }),
+      element("b", {}, bytes(family.bytes)),
+      element("small", {}, note && `compression ${note}`),
+    ];
+  });
+  show("contents", heading("Contents", "what each route holds"), element("div", { class: "bars" }, ...cells));
 }
 
 function drawTiles({ cache }) {
@@ -147,7 +191,7 @@ function draw(reading) {
   const up = [[86400, "d"], [3600, "h"], [60, "min"]].find(([unit]) => reading.uptime >= 2 * unit) ?? [1, "s"];
   show("state", reading.ready ? badge("good", "ready") : badge("warn", "preloading"));
   show("about", `version ${reading.version}, up ${Math.floor(reading.uptime / up[0])} ${up[1]}`);
-  [drawTiles, drawCharts, drawRoutes].forEach((part) => part(reading));
+  [drawTiles, drawCharts, drawSizing, drawContents, drawRoutes].forEach((part) => part(reading));
 }
 
 async function poll() {

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from email.message import Message
 from pathlib import Path
 
+from prometheus_client.parser import text_string_to_metric_families
+
 from harness import HOST
 
 MIB = 1 << 20
@@ -72,3 +74,9 @@ def request(port, path, method="GET", body=None, **headers):
         return Reply(reply.status, reply.headers, reply.read())
     finally:
         connection.close()
+
+
+def samples(larder):
+    """The metrics, each by its name and the values of its labels."""
+    families = text_string_to_metric_families(request(larder.http_port, "/metrics").body.decode())
+    return {(s.name, *sorted(s.labels.values())): s.value for family in families for s in family.samples}

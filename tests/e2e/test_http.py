@@ -4,10 +4,9 @@ import json
 import subprocess
 
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from harness import Fault, eventually, find_program
-from objects import request, route
+from objects import request, route, samples
 
 
 @pytest.fixture
@@ -22,11 +21,6 @@ def busy(start_larder, bucket):
     for key in ["posters/private-name"] * 4 + ["posters/missing"]:
         client.get(key)
     return larder
-
-
-def samples(larder):
-    families = text_string_to_metric_families(request(larder.http_port, "/metrics").body.decode())
-    return {(s.name, *sorted(s.labels.values())): s.value for family in families for s in family.samples}
 
 
 def test_promtool_accepts_the_metrics(busy, start_larder):

@@ -34,6 +34,15 @@ pub enum Locked {
     Closed,
 }
 
+/// The server answered, but not as was wanted. The connection can still be used.
+#[derive(Debug, thiserror::Error)]
+enum Refused {
+    #[error("it does not know this command; is it Larder?")]
+    Unknown,
+    #[error("it answered: {0}")]
+    With(String),
+}
+
 trait Stream: AsyncRead + AsyncWrite + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Unpin> Stream for T {}
 
@@ -126,6 +135,13 @@ impl Connection {
     pub async fn fields(&mut self, command: &[u8]) -> Result<Fields> {
         self.send([command]).await?;
         self.read_fields().await
+    }
+
+    /// The same for a command that `-X` may forbid, or an older server may not know. Either gives no fields.
+    pub async fn optional_fields(&mut self, command: &[u8]) -> Result<Fields> {
+        self.fields(command)
+            .await
+            .or_else(|error| if error.is::<Refused>() { Ok(Vec::new()) } else { Err(error) })
     }
 
     pub async fn read_fields(&mut self) -> Result<Fields> {
@@ -254,8 +270,8 @@ fn packet(opcode: u8, key: &[u8], value: &[u8]) -> Vec<u8> {
 /// An unwanted reply, as an error.
 pub fn refusal(line: &[u8]) -> anyhow::Error {
     match line {
-        b"ERROR" => anyhow!("it does not know this command; is it Larder?"),
-        _ => anyhow!("it answered: {}", String::from_utf8_lossy(line).replace(char::is_control, " ")),
+        b"ERROR" => Refused::Unknown.into(),
+        _ => Refused::With(String::from_utf8_lossy(line).replace(char::is_control, " ")).into(),
     }
 }
 

@@ -5,6 +5,7 @@
 mod connection;
 mod explain;
 mod keys;
+mod memory;
 mod outcomes;
 mod ready;
 mod servers;

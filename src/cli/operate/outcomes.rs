@@ -76,6 +76,17 @@ impl Figures {
         figures
     }
 
+    /// Sorts fields that are named `<owner>:<field>`. The owner's name may have colons of its own.
+    pub fn by_owner(fields: &Fields) -> BTreeMap<String, Figures> {
+        let mut owners = BTreeMap::<String, Figures>::new();
+        for (name, value) in fields {
+            if let Some((owner, field)) = name.rsplit_once(':') {
+                owners.entry(owner.into()).or_default().insert(field, value);
+            }
+        }
+        owners
+    }
+
     pub fn insert(&mut self, name: &str, value: &str) {
         self.0.insert(name.into(), value.parse().map_or_else(|_| value.into(), Value::Number));
     }
@@ -88,9 +99,17 @@ impl Figures {
         self.0.get(name).and_then(Value::as_u64).unwrap_or(0)
     }
 
+    pub fn ratio(&self, name: &str) -> Option<f64> {
+        self.0.get(name)?.as_f64()
+    }
+
     pub fn word(&self, name: &str) -> Option<&str> {
         self.0.get(name)?.as_str()
     }
+}
+
+pub fn percent(ratio: f64) -> String {
+    format!("{:.1}%", 100.0 * ratio)
 }
 
 /// Columns without rules. Those whose position is in `numeric` are set to the right.

@@ -1,4 +1,4 @@
-//! `larder stats`: each server's totals, its routes and its hot keys.
+//! `larder stats`: each server's totals, its routes, its memory and its hot keys.
 
 use std::collections::BTreeMap;
 use std::io::{self, IsTerminal, Write};
@@ -12,7 +12,8 @@ use itertools::Itertools;
 use serde::Serialize;
 
 use super::connection::Connection;
-use super::outcomes::{Figures, Outcome, table};
+use super::memory::MemoryReport;
+use super::outcomes::{Figures, Outcome, percent, table};
 use super::{Fleet, Target};
 use crate::document::values;
 
@@ -34,6 +35,8 @@ pub struct Arguments {
 struct Snapshot {
     stats: Figures,
     routes: BTreeMap<String, Figures>,
+    #[serde(flatten)]
+    memory: MemoryReport,
     #[serde(skip_serializing_if = "Option::is_none")]
     hot_keys: Option<Vec<HotKey>>,
     #[serde(skip)]
@@ -66,13 +69,10 @@ pub async fn run(arguments: Arguments, fleet: &Fleet) -> Result<ExitCode> {
 async fn snapshot(target: &Target, hot: bool) -> Result<Snapshot> {
     let mut server = Connection::open(target).await?;
     let stats = Figures::of(&server.fields(b"stats").await?);
-    let mut routes = BTreeMap::<String, Figures>::new();
-    for (name, value) in server.fields(b"stats routes").await? {
-        if let Some((route, field)) = name.rsplit_once(':') {
-            routes.entry(route.into()).or_default().insert(field, &value);
-        }
-    }
-    let mut snapshot = Snapshot { stats, routes, hot_keys: None, taken: Instant::now() };
+    let routes = Figures::by_owner(&server.fields(b"stats routes").await?);
+    let taken = Instant::now();
+    let memory = MemoryReport::ask(&mut server).await?;
+    let mut snapshot = Snapshot { stats, routes, memory, hot_keys: None, taken };
     if hot {
         let keys = server.fields(b"stats hotkeys").await?.into_iter();
         snapshot.hot_keys =
@@ -104,7 +104,7 @@ impl Counters<'_> {
     fn ratio(&self, hits: &str, misses: &str) -> String {
         match (self.count(hits), self.count(misses)) {
             (0, 0) => "-".into(),
-            (hits, misses) => format!("{:.1}%", 100.0 * hits as f64 / (hits + misses) as f64),
+            (hits, misses) => percent(hits as f64 / (hits + misses) as f64),
         }
     }
 }
@@ -139,6 +139,7 @@ fn describe(server: &str, now: &Snapshot, earlier: Option<&Snapshot>) -> String 
             text.extend(figures.word("reason").map(|reason| format!("  {name}: {reason}\n")));
         }
     }
+    text += &now.memory.describe(total("limit_maxbytes"));
     match now.hot_keys.as_deref() {
         None => {}
         Some([]) => text += "\n  no hot keys yet\n",

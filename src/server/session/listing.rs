@@ -1,4 +1,5 @@
-//! Replies that go through every key. They are made a little at a time, as the client reads them.
+//! Replies that go through many keys. They are made a little at a time or on another thread, so that
+//! they do not hold up a worker.
 
 use std::collections::BTreeMap;
 use std::io::Write;
@@ -6,10 +7,12 @@ use std::task::{self, Poll};
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
 use percent_encoding::{AsciiSet, CONTROLS, NON_ALPHANUMERIC, PercentEncode, percent_encode};
 
-use super::{Round, Session, Stop};
-use crate::cache::OriginKeys;
+use super::{Round, Session, Stop, stats};
+use crate::cache::{Contents, OriginKeys};
 use crate::clock::{Time, unix_time};
 use crate::protocol::{Output, Style, reply};
 use crate::store::{Entry, ListCursor};
@@ -41,6 +44,7 @@ enum Source {
     Store { format: Format, prefix: Box<[u8]>, left: usize, cursor: ListCursor },
     Sizes { counts: BTreeMap<usize, u64>, cursor: ListCursor },
     Origins(OriginKeys),
+    Families(BoxFuture<'static, Contents>),
 }
 
 impl Listing {
@@ -53,6 +57,10 @@ impl Listing {
     pub fn of_sizes(style: &Style<'_>) -> Box<Listing> {
         let source = Source::Sizes { counts: BTreeMap::new(), cursor: ListCursor::default() };
         Box::new(Listing { style: style.with_flags(&[]), source })
+    }
+
+    pub fn of_families(sample: BoxFuture<'static, Contents>, style: &Style<'_>) -> Box<Listing> {
+        Box::new(Listing { style: style.with_flags(&[]), source: Source::Families(sample) })
     }
 
     pub fn of_origins(pages: OriginKeys, style: &Style<'_>) -> Box<Listing> {
@@ -94,6 +102,15 @@ impl Session {
                     "END".to_owned()
                 })
             }
+            Source::Families(sample) => match sample.poll_unpin(&mut task::Context::from_waker(waker)) {
+                Poll::Pending => return Some(Stop::Blocked),
+                Poll::Ready(contents) => {
+                    stats::families(&contents, &mut |name, value| {
+                        reply::stat(out, &listing.style, name, value)
+                    });
+                    Some("END".to_owned())
+                }
+            },
             Source::Origins(pages) => match pages.poll_recv(&mut task::Context::from_waker(waker)) {
                 Poll::Pending => return Some(Stop::Blocked),
                 Poll::Ready(None) => Some("END".to_owned()),

@@ -3,12 +3,14 @@
 use std::fmt::Display;
 use std::net::SocketAddr;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use itertools::Itertools;
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::TimeVal;
 
 use super::listing::{Format, Listing, escaped};
+use crate::cache::{FamilyReport, ReportedName};
 use crate::clock::{Time, unix_time};
 use crate::command::{MAX_KEY, number};
 use crate::net::Endpoint;
@@ -44,6 +46,11 @@ pub fn answer(
         b"detail" => return detail(context, words, style, out).map(|()| None),
         b"sizes" => stat("sizes_status", &"disabled"),
         b"routes" => routes(context, stat),
+        b"sizing" => sizing(context, stat),
+        b"families" if !context.options.dump_enabled => {
+            return Err(Refusal::new("CLIENT_ERROR stats families not allowed"));
+        }
+        b"families" => return Ok(Some(Listing::of_families(context.cache.contents(Duration::ZERO), style))),
         b"hotkeys" if !context.options.dump_enabled => {
             return Err(Refusal::new("CLIENT_ERROR stats hotkeys not allowed"));
         }
@@ -344,5 +351,27 @@ fn routes(context: &Context, stat: &mut Stat<'_>) {
             field("feed_invalidations", &feed.invalidations);
             field("feed_purges", &feed.purges);
         }
+    }
+}
+
+fn sizing(context: &Context, stat: &mut Stat<'_>) {
+    for (multiple, hit_ratio) in context.cache.store().sizing().into_iter().flatten() {
+        stat(&format!("{multiple}x"), &format_args!("{hit_ratio:.4}"));
+    }
+}
+
+pub fn families(contents: &[FamilyReport], stat: &mut Stat<'_>) {
+    for FamilyReport { name, figures } in contents {
+        let (kind, name) = match name {
+            ReportedName::Route(name) => ("route", escaped(name.as_bytes()).to_string()),
+            ReportedName::Shape(shape) => ("shape", escaped(shape).to_string()),
+        };
+        let mut field = |field: &str, value: &dyn Display| stat(&format!("{name}:{field}"), value);
+        field("kind", &kind);
+        field("items", &figures.items);
+        field("bytes", &figures.bytes);
+        figures.hit_ratio.iter().for_each(|ratio| field("hit_ratio", &format_args!("{ratio:.4}")));
+        field("saved_bytes", &figures.saved_bytes);
+        field("savable_bytes", &figures.savable_bytes);
     }
 }
