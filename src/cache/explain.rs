@@ -30,6 +30,7 @@ impl Cache {
             facts.push(("cached", yes_no(entry.is_some())));
             let Some(entry) = entry else { return };
             facts.push(("bytes", entry.len.to_string()));
+            facts.extend((entry.saved > 0).then(|| ("saved_bytes", entry.saved.to_string())));
             facts.push(("ttl", seconds(entry.item.expires)));
             facts.push(("idle", entry.item.idle_seconds.to_string()));
             facts.push(("stale", yes_no(entry.item.stale || entry.item.expires <= now)));

@@ -125,7 +125,7 @@ impl Session {
                 store.flush_if_due(now.time);
                 store.inspect(store.key(key), true, now.time, |entry| {
                     let Some(entry) = entry else { return reply::done(out, style, "EN", "") };
-                    let (item, size) = (&entry.item, entry.weight);
+                    let (item, size) = (&entry.item, entry.size);
                     let exp = item.expires.seconds_left(now.time).map_or(-1, i64::from);
                     let (la, cas, fetch) =
                         (item.idle_seconds, item.cas.0, if item.fetched { "yes" } else { "no" });

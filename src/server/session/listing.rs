@@ -92,7 +92,7 @@ impl Session {
             }
             Source::Sizes { counts, cursor } => {
                 let next = context.cache.store().list(*cursor, now.time, |entry| {
-                    *counts.entry(entry.weight.next_multiple_of(SIZE_STEP)).or_default() += 1;
+                    *counts.entry(entry.size.next_multiple_of(SIZE_STEP)).or_default() += 1;
                 });
                 *cursor = next.unwrap_or_default();
                 next.is_none().then(|| {
@@ -150,7 +150,7 @@ fn write_entry(lines: &mut Vec<u8>, format: Format, entry: &Entry<'_>, now: Time
             let (exp, la) =
                 (unix_expiry().unwrap_or(-1), unix_time().as_secs() - u64::from(item.idle_seconds));
             let (cas, fetch) = (item.cas.0, if item.fetched { "yes" } else { "no" });
-            let (key, size, flags) = (percent_encode(key, RESERVED), entry.weight, item.flags);
+            let (key, size, flags) = (percent_encode(key, RESERVED), entry.size, item.flags);
             writeln!(
                 lines,
                 "key={key} exp={exp} la={la} cas={cas} fetch={fetch} cls=1 size={size} flags={flags} "

@@ -161,6 +161,8 @@ fn general(context: &Context, stat: &mut Stat<'_>, now: Time) {
         ("memory_used", memory.used() as u64),
         ("bytes", totals.bytes),
         ("dead_bytes", totals.dead_bytes),
+        ("compressed_items", totals.compressed_items),
+        ("compression_saved_bytes", totals.compression_saved_bytes),
         ("hash_bytes", totals.index_bytes),
         ("load_bytes", memory.loads.held() as u64),
         ("client_bytes", memory.clients.held() as u64),
