@@ -99,7 +99,10 @@ impl Drop for Slot {
 
 /// How many loads of each class may wait for one backend now.
 fn queue_limits(cache: &Cache) -> [usize; 2] {
-    let affordable = LEAST_QUEUE.max(cache.memory().budget.room_left() / QUEUED_LOAD_BYTES);
+    // What is kept for connections' buffers counts as free, or many connections would get the shortest queue.
+    let budget = &cache.memory().budget;
+    let affordable =
+        LEAST_QUEUE.max(budget.whole_room().saturating_sub(budget.in_flight()) / QUEUED_LOAD_BYTES);
     [MAX_WANTED, MAX_BACKGROUND].map(|limit| limit.min(affordable))
 }
 

@@ -11,14 +11,16 @@ use super::BLOCK;
 use super::reserve::{Lane, Queues};
 
 const MIB: usize = 1 << 20;
+/// Whatever the others hold, each lane is sure of a share of the room: one part in this many.
+const SHARES: usize = 16;
 /// A connection's buffers may take one part in this many of the room that is left. Each that stalls
 /// leaves less for the next, so the default 1,024 connections together stay within the room.
 const BUFFER_PARTS: usize = 512;
 /// Even with no room left, a connection may buffer this much, so that small commands never wait.
 const LEAST_BUFFER: usize = 4 << 10;
-
-/// What such a connection can come to hold: a read, and replies up to the one that passes the allowance.
-pub(super) const SET_ASIDE: usize = 4 * LEAST_BUFFER;
+/// What such a connection can come to hold: a read, replies up to the one that passes the allowance, and
+/// the holes that `malloc` leaves between them.
+pub const LEAST_BUFFERS: usize = 5 * LEAST_BUFFER;
 
 /// What bytes are held for. Those of clients and loads are in flight.
 #[derive(Clone, Copy)]
@@ -27,7 +29,6 @@ pub(super) enum Purpose {
     Overhead,
     Clients,
     Loads,
-    /// No memory yet: room that is kept for the buffers of open connections.
     SetAside,
 }
 
@@ -111,15 +112,10 @@ impl Budget {
         self.ceiling() / 16 * 15
     }
 
-    /// Whether evicting items can make up for `bytes` more in flight, whatever the room.
-    pub(super) fn can_displace(&self, bytes: usize) -> bool {
-        self.evicts && self.held(Purpose::Overhead) + self.in_flight() + bytes <= self.most_displaced()
-    }
-
     /// How many bytes may be in flight. Of free memory they leave an eighth of the limit, so that
     /// items can grow, and by growing show that the memory is wanted.
     #[inline]
-    fn whole_room(&self) -> usize {
+    pub fn whole_room(&self) -> usize {
         let limit = self.limit();
         let assured = if self.evicts { limit / 2 } else { (8 * MIB + limit / 32).min(limit / 2) };
         assured.max((limit / 8 * 7).saturating_sub(self.held(Purpose::Items) + self.held(Purpose::Overhead)))
@@ -129,13 +125,31 @@ impl Budget {
     #[inline]
     pub fn room(&self) -> usize {
         let whole = self.whole_room();
-        whole - (self.held(Purpose::Overhead) + self.held(Purpose::SetAside)).min(whole / 8 * 3)
+        whole - (self.held(Purpose::Overhead) + self.held(Purpose::SetAside)).min(whole - whole / SHARES)
     }
 
     /// How many more bytes may be in flight.
     #[inline]
     pub fn room_left(&self) -> usize {
         self.room().saturating_sub(self.in_flight())
+    }
+
+    /// Whether a lane that has reserved `held` bytes may have `bytes` more. What does not fit must wait,
+    /// unless there is no more than a share to wait for. That is so for a value larger than the room once
+    /// little else is in flight, and for a lane that would otherwise wait behind somebody else's crowd.
+    pub(super) fn admits(&self, held: usize, bytes: usize) -> bool {
+        let (share, in_flight) = (self.whole_room() / SHARES, self.in_flight());
+        bytes <= self.room_left()
+            || in_flight <= share
+            || (held + bytes <= share && in_flight + bytes <= self.most_in_flight())
+    }
+
+    /// Beyond this, bytes in flight would break the bound on the process's size.
+    fn most_in_flight(&self) -> usize {
+        match self.evicts {
+            true => self.most_displaced().saturating_sub(self.held(Purpose::Overhead)),
+            false => self.whole_room() / 8 * 9,
+        }
     }
 
     /// How many bytes one connection may buffer without a reservation.
@@ -257,7 +271,7 @@ mod tests {
     fn a_crowd_that_fills_its_allowances_stays_within_half() {
         let memory = Memory::new(64 * MIB);
         let _items = memory.items.charge(64 * MIB);
-        let _open: Vec<_> = (0..1024).map(|_| memory.set_aside_for_connection()).collect();
+        let _open = memory.set_aside.charge(1024 * LEAST_BUFFERS);
         let stall = |_| memory.clients.charge(memory.budget.buffer_allowance() * 3 / 2 + 8192);
         let _crowd: Vec<_> = (0..1024).map(stall).collect();
         assert!(memory.budget.in_flight() <= 32 * MIB, "{}", memory.budget.in_flight());

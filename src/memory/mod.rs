@@ -16,7 +16,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use budget::Purpose;
-pub use budget::{Account, Budget, Charge};
+pub use budget::{Account, Budget, Charge, LEAST_BUFFERS};
 pub use heap::Heap;
 pub use pages::{Lease, Pages};
 pub use pool::Block;
@@ -44,6 +44,8 @@ pub struct Memory {
     pub loads: Account,
     /// In flight: uploads, unfinished commands, unsent replies and the large values in those.
     pub clients: Account,
+    /// No memory yet: room that is kept for the buffers which open connections may fill without asking.
+    pub set_aside: Account,
     pools: Mutex<Pools>,
     heap: Mutex<Heap>,
 }
@@ -84,6 +86,7 @@ impl Memory {
             overhead: budget.account(Purpose::Overhead),
             loads: budget.account(Purpose::Loads),
             clients: budget.account(Purpose::Clients),
+            set_aside: budget.account(Purpose::SetAside),
             budget,
             pools: Mutex::default(),
             heap: Mutex::default(),
@@ -105,11 +108,6 @@ impl Memory {
     #[inline]
     pub fn has_room_for(&self, bytes: usize) -> bool {
         self.used() + bytes + BLOCK <= self.budget.ceiling()
-    }
-
-    /// Keeps room for the buffers that a connection may fill without a reservation, while it is open.
-    pub fn set_aside_for_connection(&self) -> Charge {
-        self.budget.account(Purpose::SetAside).charge(budget::SET_ASIDE)
     }
 
     /// Gives free memory back to the system until at most `keep` bytes of it are resident.

@@ -1,14 +1,13 @@
 //! Reserving room for something large before it arrives: an upload, a long line or a load.
 //!
 //! A reservation covers the whole size at once, and nobody waits while holding one, so waiting cannot
-//! deadlock. Reservations wait in lanes, one for each claimant and size class. A lane must leave an
-//! eighth as much room free as it holds, so a crowd in one lane never stops another. Readers of large
-//! values ask for no room and can take all of it, so each lane is also sure of a little.
+//! deadlock. Reservations wait in lanes, one for each claimant and size class, and [`Budget::admits`]
+//! keeps a crowd in one lane from stopping another.
 
 use std::collections::VecDeque;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed, Ordering::SeqCst};
 use std::task::{Context, Poll};
 
 use parking_lot::Mutex;
@@ -18,11 +17,8 @@ use super::{Account, Budget, Charge};
 
 /// The largest size in each class. Whatever is larger still forms one more.
 const SIZE_CLASSES: [usize; 4] = [32 << 10, 256 << 10, 2 << 20, 8 << 20];
-const PARTS_LEFT_FREE: usize = 8;
-/// A lane may hold one part in this many of the room, even when none is left.
-const ASSURED_PART: usize = 16;
 
-/// Someone who reserves: the cache port's clients together, or one backend.
+/// Someone who reserves: a group of the cache port's clients, or one backend.
 pub struct Claimant {
     account: Account,
     lanes: [Arc<Lane>; SIZE_CLASSES.len() + 1],
@@ -40,21 +36,13 @@ pub enum Order {
 pub(super) struct Lane {
     pub held: AtomicUsize,
     order: Order,
-    newest_is_next: AtomicBool,
-}
-
-impl Lane {
-    fn has_room_for(&self, bytes: usize, budget: &Budget) -> bool {
-        let held = self.held.load(SeqCst) + bytes;
-        let is_assured = held <= budget.room() / ASSURED_PART && budget.can_displace(bytes);
-        // A value that is too large for the room ever to hold is admitted when little else is in flight.
-        is_assured || (bytes + held / PARTS_LEFT_FREE).min(budget.room() / 8 * 7) <= budget.room_left()
-    }
+    /// How many have been served from its queue.
+    turns: AtomicU64,
 }
 
 impl Claimant {
     pub fn new(account: &Account, order: Order) -> Claimant {
-        let lane = |_| Arc::new(Lane { held: 0.into(), order, newest_is_next: false.into() });
+        let lane = |_| Arc::new(Lane { held: 0.into(), order, turns: 0.into() });
         Claimant { account: account.clone(), lanes: std::array::from_fn(lane) }
     }
 
@@ -71,7 +59,9 @@ impl Claimant {
     pub fn try_reserve(&self, bytes: usize) -> Option<Charge> {
         let (budget, lane) = (&self.account.budget, self.lane(bytes));
         let _one_at_a_time = budget.queues.queues.lock();
-        lane.has_room_for(bytes, budget).then(|| self.account.charge_in(Some(lane.clone()), bytes))
+        budget
+            .admits(lane.held.load(SeqCst), bytes)
+            .then(|| self.account.charge_in(Some(lane.clone()), bytes))
     }
 
     /// Takes `bytes` as soon as they fit. The caller then evicts items to make them real.
@@ -80,18 +70,28 @@ impl Claimant {
         let (sender, granted) = oneshot::channel();
         budget.queues.join(&self.account, lane, Waiter { bytes, sender });
         budget.queues.serve(budget);
-        Reservation(granted)
+        Reservation { granted, lane: lane.clone() }
     }
 }
 
 /// A place in a lane's queue. Dropping it gives the place up.
-pub struct Reservation(oneshot::Receiver<Charge>);
+pub struct Reservation {
+    granted: oneshot::Receiver<Charge>,
+    lane: Arc<Lane>,
+}
+
+impl Reservation {
+    /// A count that grows for as long as its queue moves.
+    pub fn turns(&self) -> u64 {
+        self.lane.turns.load(Relaxed)
+    }
+}
 
 impl Future for Reservation {
     type Output = Charge;
 
     fn poll(mut self: Pin<&mut Self>, waker: &mut Context<'_>) -> Poll<Charge> {
-        Pin::new(&mut self.0).poll(waker).map(|charge| charge.expect("a queue outlives its waiters"))
+        Pin::new(&mut self.granted).poll(waker).map(|charge| charge.expect("a queue outlives its waiters"))
     }
 }
 
@@ -110,12 +110,13 @@ impl Queue {
     fn grant(&mut self, budget: &Budget) -> Option<(Waiter, Charge)> {
         loop {
             let last = self.waiters.len().checked_sub(1)?;
-            let next = if self.lane.newest_is_next.load(Relaxed) { last } else { 0 };
+            let Lane { held, order, turns } = &*self.lane;
+            let next = if *order == Order::BothEnds && turns.load(Relaxed) % 2 == 1 { last } else { 0 };
             let Waiter { bytes, ref sender } = self.waiters[next];
             if sender.is_closed() {
                 self.waiters.remove(next);
-            } else if self.lane.has_room_for(bytes, budget) {
-                self.lane.newest_is_next.fetch_xor(self.lane.order == Order::BothEnds, Relaxed);
+            } else if budget.admits(held.load(SeqCst), bytes) {
+                turns.fetch_add(1, Relaxed);
                 let charge = self.account.charge_in(Some(self.lane.clone()), bytes);
                 return self.waiters.remove(next).map(|waiter| (waiter, charge));
             } else {
@@ -200,12 +201,15 @@ mod tests {
 
     #[test]
     fn neither_a_smaller_size_nor_another_claimant_waits_behind_a_crowd() {
-        let (memory, _items) = full_cache();
-        let [crowd, other] = [(); 2].map(|()| Claimant::new(&memory.loads, Order::OldestFirst));
-        let (held, _waiting) = exhaust(&crowd, MIB);
-        assert_eq!(held.len(), 28);
-        assert!(crowd.reserve(100_000).now_or_never().is_some());
-        assert!(other.reserve(MIB).now_or_never().is_some());
+        for (evicts, items, room) in [(true, 64, 32), (true, 0, 56), (false, 64, 10), (false, 0, 56)] {
+            let memory = Memory::with_eviction(64 * MIB, evicts);
+            let _items = memory.items.charge(items * MIB);
+            let [crowd, other] = [(); 2].map(|()| Claimant::new(&memory.loads, Order::OldestFirst));
+            let (held, _waiting) = exhaust(&crowd, MIB / 2);
+            assert_eq!(held.len(), 2 * room);
+            assert!(crowd.reserve(100_000).now_or_never().is_some());
+            assert!(other.reserve(MIB / 2).now_or_never().is_some());
+        }
     }
 
     #[test]

@@ -2,6 +2,7 @@
 
 mod clients;
 mod listener;
+mod records;
 mod socket;
 mod splice;
 mod stream;

@@ -13,10 +13,7 @@ use super::splice;
 
 pub struct Socket {
     kind: Kind,
-    received: u64,
-    sent: u64,
-    /// Once this many bytes have been received, reads are pending, and nothing wakes the reader.
-    pub(super) read_quota: u64,
+    moved: u64,
 }
 
 pub(super) enum Kind {
@@ -36,16 +33,12 @@ macro_rules! either {
 
 impl Socket {
     pub(super) fn new(kind: Kind) -> Socket {
-        Socket { kind, received: 0, sent: 0, read_quota: u64::MAX }
+        Socket { kind, moved: 0 }
     }
 
     #[inline]
     pub fn bytes_moved(&self) -> u64 {
-        self.received + self.sent
-    }
-
-    pub(super) fn has_used_its_quota(&self) -> bool {
-        self.received >= self.read_quota
+        self.moved
     }
 
     /// Acknowledges what has been read, now that no reply will. A client with Nagle's algorithm
@@ -86,7 +79,7 @@ impl Socket {
             ready!(either!(&self.kind, stream => stream.poll_write_ready(waker)))?;
             written = either!(&self.kind, stream => stream.try_io(Interest::WRITABLE, write));
         }
-        Poll::Ready(written.inspect(|&bytes| self.sent += bytes as u64))
+        Poll::Ready(written.inspect(|&bytes| self.moved += bytes as u64))
     }
 }
 
@@ -97,12 +90,9 @@ impl AsyncRead for Socket {
         waker: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        if self.has_used_its_quota() {
-            return Poll::Pending;
-        }
         let before = buffer.filled().len();
         ready!(either!(&mut self.kind, stream => Pin::new(stream).poll_read(waker, buffer)))?;
-        self.received += (buffer.filled().len() - before) as u64;
+        self.moved += (buffer.filled().len() - before) as u64;
         Poll::Ready(Ok(()))
     }
 }

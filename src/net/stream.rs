@@ -7,7 +7,7 @@ use std::task::{Context, Poll, ready};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 
 use super::Socket;
-use super::tls::Tls;
+use super::tls::{RECORD, Tls};
 
 pub enum Stream {
     Plain(Socket),
@@ -19,17 +19,23 @@ impl Stream {
     pub fn socket(&self) -> &Socket {
         match self {
             Stream::Plain(socket) => socket,
-            Stream::Tls(tls) => tls.stream.get_ref().0,
+            Stream::Tls(tls) => &tls.stream.get_ref().0.socket,
         }
     }
 
     /// About how much memory the stream itself holds in the middle of a command or a reply.
     #[inline]
-    pub fn backlog(&self) -> usize {
+    pub fn backlog(&mut self) -> usize {
         match self {
             Stream::Plain(_) => 0,
             Stream::Tls(tls) => tls.backlog(),
         }
+    }
+
+    /// The least that is worth reading. TLS would keep a whole record for the sake of its last byte.
+    #[inline]
+    pub fn least_read(&self) -> usize {
+        if let Stream::Tls(_) = self { RECORD } else { 0 }
     }
 
     /// Whether a read may find something. It makes no system call.
@@ -46,7 +52,7 @@ impl Stream {
         let mut buffer = ReadBuf::new(buffer);
         ready!(match self {
             Stream::Plain(socket) => Pin::new(socket).poll_read(waker, &mut buffer),
-            Stream::Tls(tls) => Pin::new(&mut tls.stream).poll_read(waker, &mut buffer),
+            Stream::Tls(tls) => tls.poll_read(waker, &mut buffer),
         })?;
         Poll::Ready(Ok(buffer.filled().len()))
     }
@@ -84,7 +90,7 @@ impl Stream {
     #[inline]
     pub fn limit_backlog(&mut self, bytes: usize) {
         if let Stream::Tls(tls) = self {
-            tls.limit_unsent(bytes);
+            tls.stream.get_mut().1.set_buffer_limit(Some(bytes));
         }
     }
 

@@ -17,7 +17,8 @@ const TICK: Duration = Duration::from_millis(250);
 const PEER_PATIENCE: Duration = Duration::from_secs(5);
 /// An upload loses only its value, so it is given less time.
 const UPLOAD_PATIENCE: Duration = Duration::from_secs(1);
-/// How long an upload waits for room. By then, a reader that had stalled in its way has been closed.
+/// How long an upload waits in a queue that does not move. By then, a reader that had stalled in its way
+/// has been closed.
 const ROOM_PATIENCE: Duration = Duration::from_secs(10);
 
 /// What a connection is waiting for.
@@ -99,8 +100,9 @@ impl Watchdog {
         Watchdog { patience: Patience { idle_timeout, ..Patience::default() }, timer: None }
     }
 
-    /// Call this whenever the connection has to wait. `moved` counts the bytes of its socket. Each
-    /// tick wakes the connection, so that it tries its socket again.
+    /// Call this whenever the connection has to wait. `moved` counts the bytes of its socket, or the
+    /// turns of the queue in which it waits for room. Each tick wakes the connection, so that it tries
+    /// its socket again.
     #[inline]
     pub fn poll(
         &mut self,

@@ -21,6 +21,9 @@ pub struct Context {
     pub clients: Arc<Clients>,
     /// Reserves room for uploads, long lines and long TLS handshakes.
     pub claimant: Claimant,
+    /// The same, for connections whose last upload arrived whole. An upload that waits is unread, so
+    /// nothing else tells it from a crowd that will stall.
+    pub regulars: Claimant,
     pub security: ArcSwap<Security>,
     /// Each listener, by its descriptor.
     pub endpoints: Vec<(RawFd, Endpoint)>,
@@ -47,6 +50,7 @@ impl Context {
         Context {
             clients: Clients::new(options.max_connections),
             claimant: Claimant::new(&cache.memory().clients, Order::BothEnds),
+            regulars: Claimant::new(&cache.memory().clients, Order::BothEnds),
             security: ArcSwap::from_pointee(security),
             endpoints: listeners
                 .iter()

@@ -51,11 +51,7 @@ def assert_within_bound(larder):
 def behave(wire):
     """What a well-behaved client does, and expects to work."""
     for key, value in [("small", os.urandom(50)), ("large", os.urandom(8) + LARGE)]:
-        reply = wire.set(key, value)
-        if key == "large" and reply == OUT_OF_MEMORY:
-            # It was in the middle of a queue of stalled uploads, all of which have now run out of time.
-            reply = wire.set(key, value)
-        assert reply == b"STORED"
+        assert wire.set(key, value) == b"STORED"
         assert wire.get(key) == value
 
 
@@ -74,7 +70,7 @@ CARELESS = {
 }
 
 
-def withstand(larder, messages, tls=None, crowd_tls=None, displaces=MEMORY * MIB / 2):
+def withstand(larder, messages, tls=None, crowd_tls=None):
     """Sets a crowd on a full cache, beside one client that behaves."""
     with larder.connect(tls) as wire:
         fill(wire, b"filler", 4000)
@@ -93,7 +89,7 @@ def withstand(larder, messages, tls=None, crowd_tls=None, displaces=MEMORY * MIB
             # Nothing has been added since, so this is about the least that there has been.
             stats = wire.stats()
             print(f"{int(stats['bytes']) / before:.0%} of the items were kept")
-            assert int(stats["bytes"]) >= before - displaces
+            assert int(stats["bytes"]) >= before - MEMORY * MIB / 2
         eventually(lambda: int(wire.stats()["curr_connections"]) == 1, what="the crowd to be let go")
         # What the crowd held must be free for items again.
         fill(wire, b"refill", 4000)
@@ -107,14 +103,7 @@ def test_a_careless_crowd_neither_takes_the_memory_nor_stops_the_service(start_l
 
 def test_nor_does_one_with_every_habit_over_tls(start_larder, certificates):
     larder = start_larder("-m", MEMORY, *certificates.flags)
-    # rustls holds whole records, some 50 KB for each of these, which displaces more than half.
-    withstand(
-        larder,
-        itertools.cycle(CARELESS.values()),
-        certificates.context(),
-        certificates.context(),
-        displaces=MEMORY * MIB,
-    )
+    withstand(larder, itertools.cycle(CARELESS.values()), certificates.context(), certificates.context())
 
 
 def test_nor_does_one_that_stalls_in_long_tls_handshakes(start_larder, certificates):
@@ -184,6 +173,7 @@ def test_idle_connections_hold_no_buffers(start_larder, cleanup, certificates, t
 
     before = leave_idle(100)
     each = (leave_idle(800) - before) / 800
+    print(f"{each:.0f} bytes for each connection")
     assert each < most
 
 

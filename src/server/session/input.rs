@@ -8,7 +8,7 @@ use std::task::{self, Poll};
 use futures_util::FutureExt;
 
 use super::{Round, Stop};
-use crate::memory::{Charge, INLINE_LIMIT, Reservation, Upload, Value, ValueRef};
+use crate::memory::{Charge, Claimant, INLINE_LIMIT, Reservation, Upload, Value, ValueRef};
 use crate::net::Awaited;
 use crate::protocol::MAX_LIST_LINE;
 
@@ -98,6 +98,15 @@ impl Input {
         }
     }
 
+    pub fn turns_in_queue(&self) -> u64 {
+        match self.large.as_deref() {
+            Some(Large::QueuedValue { reservation, .. } | Large::QueuedLine(reservation)) => {
+                reservation.turns()
+            }
+            _ => 0,
+        }
+    }
+
     #[inline]
     pub fn footprint(&self) -> usize {
         self.kept.capacity()
@@ -145,6 +154,7 @@ impl Input {
     pub fn feed(
         &mut self,
         round: &Round<'_>,
+        claimant: &Claimant,
         received: &[u8],
         run: impl FnOnce(&[u8], Option<Uploaded<'_>>) -> (usize, Stop),
     ) -> Stop {
@@ -161,7 +171,7 @@ impl Input {
         let (used, stop) = run(input, uploaded);
         let rest = &input[used..];
         if let Stop::Upload { header, len } = stop {
-            let mut reservation = round.context.claimant.reserve(len);
+            let mut reservation = claimant.reserve(len);
             *self = match poll(&mut reservation, round) {
                 Some(charge) => Input::uploading(round, charge, rest.split_at(header), len),
                 None => Input::of(rest, Some(Large::QueuedValue { reservation, header, len })),
@@ -210,10 +220,10 @@ impl Input {
     }
 
     /// Reserves the memory that the rest of an unfinished command needs, or goes on waiting for it.
-    pub fn reserve(&mut self, round: &Round<'_>) -> Result<(), NoRoom> {
+    pub fn reserve(&mut self, round: &Round<'_>, claimant: &Claimant) -> Result<(), NoRoom> {
         let (context, unfinished) = (round.context, self.kept.len() - self.used);
         if self.large.is_none() && unfinished >= SMALL_INPUT {
-            self.set_large(Large::QueuedLine(context.claimant.reserve(FIRST_LINE_RESERVATION)));
+            self.set_large(Large::QueuedLine(claimant.reserve(FIRST_LINE_RESERVATION)));
         }
         match self.large.as_deref_mut() {
             Some(Large::QueuedValue { reservation, header, len }) => {
@@ -230,7 +240,7 @@ impl Input {
             // Lines that waited for more while holding some could wait for each other for ever.
             Some(Large::Line(charge)) if unfinished >= charge.bytes() => {
                 charge.set(0);
-                *charge = context.claimant.try_reserve(MAX_LIST_LINE.min(2 * unfinished)).ok_or(NoRoom)?;
+                *charge = claimant.try_reserve(MAX_LIST_LINE.min(2 * unfinished)).ok_or(NoRoom)?;
                 context.make_room();
             }
             _ => {}

@@ -20,7 +20,7 @@ use std::time::Instant;
 
 use self::batch::Part;
 pub use self::batch::{BATCH, Batch};
-use self::input::Input;
+use self::input::{Input, Uploaded};
 use self::listing::Listing;
 pub use self::listing::escaped;
 use self::waits::Waits;
@@ -109,6 +109,8 @@ pub struct Session {
     input_has_ended: bool,
     stop: Stop,
     authenticated: bool,
+    /// Whether its last upload arrived whole: see [`Context::regulars`].
+    is_regular: bool,
     waits: Waits,
     listing: Option<Box<Listing>>,
     errands: Errands,
@@ -130,6 +132,7 @@ impl Session {
             input_has_ended: false,
             stop: Stop::Starved,
             authenticated: matches!(context.security.load().auth, Auth::Open),
+            is_regular: false,
             waits: Waits::default(),
             listing: None,
             errands: Errands::default(),
@@ -193,15 +196,21 @@ impl Session {
             Stop::Starved => !received.is_empty() || self.input.has_large_command(),
             _ => true,
         };
+        let claimant = if self.is_regular { &round.context.regulars } else { &round.context.claimant };
         if has_work {
             let (mut input, ahead) =
                 (mem::take(&mut self.input), received.parsed.as_ref().map(|part| (batch, part)));
-            self.stop = input.feed(round, received.bytes, |bytes, uploaded| {
+            self.stop = input.feed(round, claimant, received.bytes, |bytes, uploaded| {
+                self.is_regular =
+                    uploaded.map_or(self.is_regular, |value| matches!(value, Uploaded::Whole(_)));
                 self.execute(round, (bytes, uploaded), ahead, out)
             });
             self.input = input;
         }
-        if self.stop == Stop::Starved && !self.input.is_empty() && self.input.reserve(round).is_err() {
+        if self.stop == Stop::Starved
+            && !self.input.is_empty()
+            && self.input.reserve(round, claimant).is_err()
+        {
             self.drop_upload();
         }
         // A load that has only just been asked for has no waker of ours yet.
@@ -236,7 +245,12 @@ impl Session {
         }
     }
 
-    /// When it must run again even if nothing wakes it, because a load is late.
+    /// While it waits for room, a count that grows for as long as its queue moves.
+    pub fn turns_in_queue(&self) -> u64 {
+        self.input.turns_in_queue()
+    }
+
+    /// When it must run again even if nothing wakes it, because a load is slow.
     #[inline]
     pub fn deadline(&self) -> Option<Instant> {
         self.waits.deadline()

@@ -9,7 +9,7 @@ use bytes::Buf;
 use futures_util::FutureExt;
 use tokio::time::{Sleep, sleep_until};
 
-use crate::memory::Charge;
+use crate::memory::{Charge, LEAST_BUFFERS};
 use crate::net::{Awaited, Client, Stream, Verdict, Watchdog};
 use crate::protocol::Output;
 use crate::server::Context;
@@ -42,7 +42,7 @@ impl Connection {
             unsent: None,
             footprint: 0,
             charge: context.cache.memory().clients.charge(0),
-            _set_aside: context.cache.memory().set_aside_for_connection(),
+            _set_aside: context.cache.memory().set_aside.charge(LEAST_BUFFERS),
             watchdog: Watchdog::new(context.options.idle_timeout),
             deadline: None,
         }
@@ -64,7 +64,7 @@ impl Connection {
                 return Ok(0);
             }
         }
-        let size = self.session.read_size(size).min(buffer.len());
+        let size = self.session.read_size(size).max(self.stream.least_read()).min(buffer.len());
         let Poll::Ready(len) = self.stream.poll_read(waker, &mut buffer[..size])? else { return Ok(0) };
         self.client.note_read(len);
         if len == 0 {
@@ -120,10 +120,10 @@ impl Connection {
         let unsent = self.unsent.as_ref().map_or(0, |unsent| size_of::<Output>() + unsent.footprint());
         let buffers = self.session.footprint() + unsent;
         // Buffers come from `malloc`, which leaves holes between them.
-        self.footprint = if buffers > 0 { buffers + buffers / 4 + self.stream.backlog() } else { 0 };
+        self.footprint = buffers + buffers / 4 + self.stream.backlog();
         self.charge.set(self.footprint - self.session.reserved());
-        self.client.note_buffers(buffers > 0);
-        if buffers > 0 {
+        self.client.note_buffers(self.footprint > 0);
+        if self.footprint > 0 {
             context.make_room();
         }
     }
@@ -139,7 +139,10 @@ impl Connection {
             }
             awaited = self.session.awaited();
         }
-        let moved = self.stream.socket().bytes_moved();
+        let moved = match awaited {
+            Awaited::Room => self.session.turns_in_queue(),
+            _ => self.stream.socket().bytes_moved(),
+        };
         match self.watchdog.poll(waker, awaited, moved, &context.cache.memory().budget) {
             Poll::Pending => Ok(Next::Wait),
             Poll::Ready(Verdict::DropUpload) => {
