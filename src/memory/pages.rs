@@ -91,6 +91,10 @@ impl Pages {
         self.change_holders(|holders| holders.stored = true);
     }
 
+    pub fn is_stored(&self) -> bool {
+        self.holders.lock().stored
+    }
+
     /// Lets go of a stored value. Whoever else holds it keeps it in flight.
     pub fn disown(self: Arc<Self>) {
         if Arc::strong_count(&self) > 1 {

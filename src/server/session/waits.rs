@@ -1,9 +1,13 @@
 //! Replies that wait for a load, each in its place, with the replies that came after it.
+//!
+//! Values that land behind a slow load cannot be sent yet, and could come to hold the very memory which
+//! that load needs. So while memory is wanted, those that the store has evicted are let go, and their keys
+//! are read again when their turn comes.
 
 use std::collections::VecDeque;
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 
@@ -11,7 +15,7 @@ use super::{Moment, Round};
 use crate::cache::{Cache, OnError, Route};
 use crate::command::{Command, Outcome, Read};
 use crate::protocol::{Output, Style, reply};
-use crate::store::{Flight, Key, Landing};
+use crate::store::{Errands, Flight, Key, Landing};
 
 /// What one connection's waits may take. It admits 10,000 keys of any length in one `get`, since a
 /// lower limit would turn one batch into several round trips.
@@ -22,6 +26,8 @@ const LEAST_BYTES: usize = 8 << 10;
 const PIECE_BYTES: usize = 48 << 10;
 /// A place, with its entry in the map of keys and the slack of both collections.
 const PLACE_BYTES: usize = size_of::<Place>() * 3 / 2 + 32;
+/// How often the values behind a slow load are looked over.
+const REVIEW_EVERY: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
 pub struct Waits {
@@ -40,6 +46,8 @@ struct Inner {
     keys: HashMap<u64, (u32, bool)>,
     bytes: usize,
     shared: usize,
+    /// When to look for values to let go, if the first place is still waiting by then.
+    review: Option<Instant>,
 }
 
 struct Place {
@@ -50,12 +58,21 @@ struct Place {
 }
 
 struct Load {
-    flight: Arc<Flight>,
+    source: Source,
+    hash: u64,
     route: Option<Arc<Route>>,
     read: Read,
     style: Style<'static>,
     flags: Box<[u8]>,
     deadline: Instant,
+}
+
+enum Source {
+    Flight(Arc<Flight>),
+    /// The key of a value that was let go.
+    LetGo(Box<[u8]>),
+    /// The reply to such a key, if it needed no load when it was read again.
+    Reply(Box<Output>),
 }
 
 impl Place {
@@ -75,10 +92,12 @@ impl Waits {
         self.inner.as_ref().map_or(0, |inner| inner.bytes)
     }
 
-    /// When the first reply stops waiting for its load.
+    /// When the first reply stops waiting for its load, or those behind it are to be looked over.
     #[inline]
     pub fn deadline(&self) -> Option<Instant> {
-        Some(self.inner.as_ref()?.places.front()?.load.as_ref()?.deadline)
+        let inner = self.inner.as_ref()?;
+        let late = inner.places.front()?.load.as_ref()?.deadline;
+        Some(inner.review.map_or(late, |review| review.min(late)))
     }
 
     /// Whether they hold as much as the room that is left for everyone else.
@@ -144,14 +163,14 @@ impl Waits {
     pub fn add(&mut self, cache: &Cache, flight: Arc<Flight>, read: Read, style: &Style<'_>, began: Instant) {
         let route = cache.route_by_id(flight.route);
         let deadline = began + route.as_ref().map(|route| route.options.wait).unwrap_or_default();
-        let inner = self.inner.get_or_insert_default();
-        let (waiting, changes) = inner.keys.entry(flight.key().hash).or_default();
+        let (inner, hash) = (self.inner.get_or_insert_default(), flight.key().hash);
+        let (waiting, changes) = inner.keys.entry(hash).or_default();
         (*waiting, *changes) = (*waiting + 1, *changes || read.changes_item());
         if let Style::Value { last, .. } = style {
             self.get_is_open = !last;
         }
-        let load =
-            Load { flight, route, read, style: style.with_flags(&[]), flags: style.flags().into(), deadline };
+        let (source, flags) = (Source::Flight(flight), style.flags().into());
+        let load = Load { source, hash, route, read, style: style.with_flags(&[]), flags, deadline };
         inner.push(Some(load), matches!(style, Style::Value { last: true, .. }));
     }
 
@@ -172,8 +191,9 @@ impl Waits {
             resolved = true;
             inner.bytes -= place.bytes() + place.after.footprint();
             inner.shared -= place.after.shared();
-            if let Some(load) = &place.load {
-                inner.stop_waiting_for(load.flight.key());
+            inner.review = None;
+            if let Some(load) = place.load {
+                inner.stop_waiting_for(load.hash);
                 self.get_failed |= load.answer(&round.context.cache, out, round.now);
             }
             if place.ends_get {
@@ -181,6 +201,9 @@ impl Waits {
             }
             out.append(place.after);
             self.inner.take_if(|inner| inner.places.is_empty());
+        }
+        if let Some(inner) = &mut self.inner {
+            inner.review(round);
         }
         resolved
     }
@@ -193,8 +216,8 @@ impl Inner {
         self.places.push_back(place);
     }
 
-    fn stop_waiting_for(&mut self, key: Key<'_>) {
-        if let Entry::Occupied(mut waiting) = self.keys.entry(key.hash) {
+    fn stop_waiting_for(&mut self, hash: u64) {
+        if let Entry::Occupied(mut waiting) = self.keys.entry(hash) {
             waiting.get_mut().0 -= 1;
             if waiting.get().0 == 0 {
                 waiting.remove();
@@ -202,33 +225,90 @@ impl Inner {
         }
     }
 
-    fn first_is_ready(&self, round: &Round<'_>) -> bool {
-        let load = self.places.front().and_then(|place| place.load.as_ref());
-        load.is_none_or(|load| load.flight.poll(round.waker).is_ready() || load.deadline <= round.now.instant)
+    fn first_is_ready(&mut self, round: &Round<'_>) -> bool {
+        let Some(load) = self.places.front().and_then(|place| place.load.as_ref()) else { return true };
+        match &load.source {
+            Source::Flight(flight) => {
+                flight.poll(round.waker).is_ready() || load.deadline <= round.now.instant
+            }
+            Source::Reply(_) => true,
+            Source::LetGo(_) => {
+                // All at once, so that their loads overlap as they did the first time.
+                let (cache, mut errands) = (&round.context.cache, Errands::default());
+                self.loads().for_each(|load| load.read_again(cache, round.now, &mut errands));
+                cache.run_errands(&mut errands);
+                self.first_is_ready(round)
+            }
+        }
+    }
+
+    fn review(&mut self, &Round { context, now, .. }: &Round<'_>) {
+        if self.review.take_if(|due| *due <= now.instant).is_some()
+            && context.cache.memory().budget.is_wanted()
+        {
+            self.loads().skip(1).for_each(Load::let_go_if_evicted);
+        }
+        if self.places.len() > 1 {
+            self.review.get_or_insert(now.instant + REVIEW_EVERY);
+        }
+    }
+
+    fn loads(&mut self) -> impl Iterator<Item = &mut Load> {
+        self.places.iter_mut().filter_map(|place| place.load.as_mut())
     }
 }
 
 impl Load {
-    /// Returns whether this failed a text `get`, whose ending then says so.
-    fn answer(&self, cache: &Cache, out: &mut Output, now: Moment) -> bool {
-        let (key, landing) = (self.flight.key().bytes, self.flight.landing());
-        let style = match self.style.with_flags(&self.flags) {
+    fn let_go_if_evicted(&mut self) {
+        if let Source::Flight(flight) = &self.source
+            && let Some(Landing::Found(loaded)) = flight.landing()
+            && loaded.value.pages.as_ref().is_some_and(|pages| !pages.is_stored())
+        {
+            self.source = Source::LetGo(flight.key().bytes.into());
+        }
+    }
+
+    fn read_again(&mut self, cache: &Cache, now: Moment, errands: &mut Errands) {
+        let Source::LetGo(bytes) = &self.source else { return };
+        let (key, mut out) = (Key { bytes, hash: self.hash }, Output::default());
+        let flight = cache.store().execute(key, &Command::Read(self.read), now.time, errands, |outcome| {
+            reply::outcome(&mut out, &self.style(), bytes, outcome, now.time)
+        });
+        self.source = flight.map_or_else(|| Source::Reply(Box::new(out)), Source::Flight);
+    }
+
+    /// The ending of a text `get` is left to its place.
+    fn style(&self) -> Style<'_> {
+        match self.style.with_flags(&self.flags) {
             Style::Value { cas, .. } => Style::Value { cas, last: false },
             style => style,
+        }
+    }
+
+    /// Returns whether this failed a text `get`, whose ending then says so.
+    fn answer(self, cache: &Cache, out: &mut Output, now: Moment) -> bool {
+        let flight = match self.source {
+            Source::Flight(ref flight) => flight,
+            Source::LetGo(_) => unreachable!("it is read again before it is ready"),
+            Source::Reply(reply) => {
+                out.append(*reply);
+                return false;
+            }
         };
+        let (key, landing, style) = (flight.key().bytes, flight.landing(), self.style());
         let mut encode = |outcome: Outcome<'_>| reply::outcome(out, &style, key, outcome, now.time);
         if let Some(route) = self.route.as_ref().filter(|_| matches!(landing, None | Some(Landing::Failed))) {
             if landing.is_none() {
                 route.note_late();
             }
-            if cache.store().read_cached(&self.flight, &self.read, now.time, &mut encode) {
+            if cache.store().read_cached(flight, &self.read, now.time, &mut encode) {
                 return false;
             } else if route.options.on_error == OnError::Error {
                 encode(Outcome::OriginFailed);
                 return matches!(style, Style::Value { .. });
             }
         }
-        cache.store().finish_read(&self.flight, &self.read, now.time, encode);
+        cache.store().finish_read(flight, &self.read, now.time, encode);
         false
     }
 }
