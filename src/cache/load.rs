@@ -18,8 +18,9 @@ pub struct Batch {
     errands: Errands,
     absent: u64,
     unchanged: u64,
-    /// The failure that says most about the route: an outage or a mistake, rather than one key's.
-    failure: Option<Error>,
+    /// The failure that says most about the route: an outage or a mistake, rather than one key's. With
+    /// it is the position of the key that failed.
+    failure: Option<(usize, Error)>,
     /// Whether the origin has answered for any key.
     answered: bool,
     slot: Slot,
@@ -92,7 +93,7 @@ impl Batch {
         }
         match &self.failure {
             _ if self.answered => {}
-            Some(error) if !blameless => route.note_load(&requests[0].key, Err(error)),
+            Some((position, error)) if !blameless => route.note_load(&requests[*position].key, Err(error)),
             _ if admission == Admission::Trial => route.tally().origin.breaker.allow_trial(Instant::now()),
             _ => {}
         }
@@ -122,8 +123,8 @@ impl Batch {
             }
             Err(error) => {
                 self.route.note_error(flight.key().bytes, &error);
-                if self.failure.is_none() || error.fault != Fault::Key {
-                    self.failure = Some(error);
+                if self.failure.as_ref().is_none_or(|(_, known)| known.fault == Fault::Key) {
+                    self.failure = Some((position, error));
                 }
                 Fetched::Failed
             }
