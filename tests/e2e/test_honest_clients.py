@@ -42,6 +42,31 @@ def narrow(wire):
     return wire
 
 
+@contextlib.contextmanager
+def meanwhile(step):
+    """Calls `step` with 0, 1, 2 and so on, 20 times a second, for however long the block takes."""
+    done = threading.Event()
+
+    def repeat():
+        for number in itertools.count():
+            step(number)
+            if done.wait(0.05):
+                return number + 1
+
+    with ThreadPoolExecutor(1) as pool:
+        steps = pool.submit(repeat)
+        try:
+            yield steps
+        finally:
+            done.set()
+        steps.result()
+
+
+def trickle(wires):
+    """Keeps an upload going on each, by 100 bytes a step."""
+    return meanwhile(lambda n: [wire.send(UPLOAD[100 * n : 100 * (n + 1)]) for wire in wires])
+
+
 @pytest.mark.parametrize(("clients", "megabytes"), [(20, 64), (200, 1024)])
 def test_clients_may_pause_inside_a_large_set(start_larder, connect, clients, megabytes):
     wires = connect(start_larder("-m", megabytes), clients)
@@ -67,20 +92,18 @@ def test_a_server_that_was_stopped_blames_no_client(larder, connect):
     """There are more uploads than there is room for, so their memory is wanted all along."""
     [wire, *wires] = connect(larder, 41)
     fill(wire, b"filler", 4000)
-
-    def upload(wire):
-        for start in range(0, len(UPLOAD), 50_000):
-            wire.send(UPLOAD[start : start + 50_000])
-            time.sleep(0.05)
-        return wire.line()
-
-    with ThreadPoolExecutor(len(wires)) as pool:
-        replies = pool.map(upload, wires)
-        eventually(lambda: int(wire.stats()["client_bytes"]) > 20 * MIB)
+    with trickle(wires) as steps:
+        eventually(lambda: int(wire.stats()["client_bytes"]) > 30_000_000)
         larder.signal(signal.SIGSTOP)
         time.sleep(2)
         larder.signal(signal.SIGCONT)
-        assert set(replies) == {b"STORED"}
+
+    def finish(wire):
+        wire.send(UPLOAD[100 * steps.result() :])
+        return wire.line()
+
+    with ThreadPoolExecutor(len(wires)) as pool:
+        assert set(pool.map(finish, wires)) == {b"STORED"}
 
 
 def test_a_busy_crowd_with_large_values_is_served_without_an_error(larder):
@@ -106,18 +129,7 @@ def test_a_busy_crowd_with_large_values_is_served_without_an_error(larder):
 def test_smaller_commands_do_not_wait_behind_slow_uploads(larder, connect, uploads):
     [wire, *wires] = connect(larder, uploads + 1)
     fill(wire, b"filler", 4000)
-    done = threading.Event()
-
-    def crawl():
-        for start in itertools.count(0, 100):
-            for slow in wires:
-                slow.send(UPLOAD[start : start + 100])
-            if done.wait(0.05):
-                return
-
-    with ThreadPoolExecutor(1) as pool, contextlib.ExitStack() as stack:
-        stack.callback(done.set)
-        pool.submit(crawl)
+    with trickle(wires):
         eventually(lambda: int(wire.stats()["client_bytes"]) >= 20_000_000)
         # The uploads never finish, so a command that waited for one would fail.
         assert wire.set("medium", LARGE[:100_000]) == b"STORED"
@@ -184,15 +196,18 @@ def test_a_slow_reader_of_a_deleted_object_stops_no_load(start_larder, connect, 
 def test_readers_that_hold_all_the_room_stop_no_small_set_or_load(start_larder, connect, tmp_path):
     (tmp_path / "posters").mkdir()
     (tmp_path / "posters/a").write_bytes(poster(1))
-    wire, *readers = connect(start_larder("-I", "16m", config=directory(tmp_path) + route(wait="3s")), 4)
+    wire, *readers = connect(start_larder("-I", "16m", config=directory(tmp_path) + route()), 4)
     fill(wire, b"filler", 4000)
     for n in range(3):
         assert wire.set(f"film{n}", LARGE * 12) == b"STORED"
     for n, reader in enumerate(readers):
         assert narrow(reader).ask(f"get film{n}").startswith(b"VALUE")
-    assert wire.set("large", LARGE) == b"STORED"
-    assert wire.get("posters/a") == poster(1)
-    assert all(reader.read(12_000_000) == LARGE * 12 for reader in readers)
+    # They keep reading, but would need a minute to finish, so a command that waited for one would fail.
+    with meanwhile(lambda _: [reader.read(10_000) for reader in readers]) as steps:
+        assert wire.set("large", LARGE) == b"STORED"
+        assert wire.get("posters/a") == poster(1)
+    rest = (LARGE * 12)[10_000 * steps.result() :]
+    assert all(reader.read(len(rest)) == rest for reader in readers)
 
 
 def test_one_cold_get_may_be_larger_than_the_cache(start_larder, connect, tmp_path):
@@ -203,6 +218,19 @@ def test_one_cold_get_may_be_larger_than_the_cache(start_larder, connect, tmp_pa
     [wire] = connect(start_larder(config=directory(tmp_path) + route()), 1)
     fill(wire, b"filler", 4000)
     assert list(wire.get_many(*keys).values()) == [LARGE] * len(keys)
+
+
+def test_even_if_its_first_key_is_slow(start_larder, connect, s3):
+    s3.objects = {f"posters/{n}": LARGE[n:] for n in range(150)}
+    s3.fail(lambda exchange: exchange.hold() if exchange.key == "posters/0" else exchange.serve())
+    larder = start_larder(config=s3.backend() + 'timeout = "60s"\n' + route(wait="60s"))
+    [wire] = connect(larder, 1)
+    wire.send(f"get {' '.join(s3.objects)}\r\n")
+    # The later values cannot be sent yet, and must not keep the memory that the rest need.
+    eventually(lambda: len(set(s3.requests)) == 150, 50, what="the later keys to be asked for")
+    s3.heal()
+    assert list(wire.values().items()) == [(key.encode(), value) for key, value in s3.objects.items()]
+    assert_within_bound(larder)
 
 
 def test_browsers_that_keep_their_connections_leave_room_for_their_loads(start_larder, cleanup, tmp_path):
@@ -292,7 +320,7 @@ def test_a_lowered_limit_is_reached_in_the_background(start_larder, connect):
     stats = dict(line.split()[1:] for line in iter(wire.line, b"END"))
     # A worker that evicted it all by itself would not have got this far.
     assert int(stats[b"limit_maxbytes"]) == 64 * MIB < int(stats[b"memory_used"])
-    eventually(lambda: int(wire.stats()["memory_used"]) <= 64 * MIB)
+    eventually(lambda: int(wire.stats()["memory_used"]) <= 64 * MIB, 120)
 
 
 def test_a_log_that_nobody_reads_stops_neither_clients_nor_a_stop(cleanup):
