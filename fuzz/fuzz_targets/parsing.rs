@@ -1,6 +1,9 @@
 //! What the three protocol targets check: input means the same however it is split, each request
 //! is within the limits that the store relies on, and each reply is framed.
 
+#[path = "widening.rs"]
+mod widening;
+
 use arrayvec::ArrayVec;
 use bytes::Buf;
 use larder::clock::{Time, Ttl, unix_time};
@@ -9,19 +12,11 @@ use larder::memory::ValueRef;
 use larder::protocol::{Dialect, MAX_LINE, Output, Parsed, Parser, Refusal, Request, Style, binary, reply};
 
 const MAX_ITEM: usize = 20_000;
-/// The first few of this byte each stand for a page of them, so that short inputs reach large values.
-const WIDE: u8 = b'~';
-const WIDE_LEN: usize = 4096;
-const MOST_WIDE: usize = 12;
 
 /// The first byte chooses how the rest is split.
 pub fn check(dialect: Dialect, prefix: &[u8], input: &[u8]) {
     let Some((&splitting, input)) = input.split_first() else { return };
-    let mut stream = prefix.to_vec();
-    for (n, part) in input.splitn(MOST_WIDE + 1, |&byte| byte == WIDE).enumerate() {
-        stream.resize(stream.len() + if n > 0 { WIDE_LEN } else { 0 }, WIDE);
-        stream.extend_from_slice(part);
-    }
+    let stream = [prefix, &widening::widen(input)].concat();
     let longest = [1, 4, 40, 5000][usize::from(splitting % 4)].max(stream.len() / 500);
 
     // An absolute expiry is read against the wall clock, so a tick between the two would tell them apart.

@@ -19,6 +19,8 @@ use tokio::task::JoinSet;
 
 use self::context::Context;
 pub use self::options::*;
+#[cfg(feature = "fuzzing")]
+pub use self::session::driver::assert_cuts_do_not_matter;
 use self::worker::{Inbox, Worker};
 use crate::cache::Cache;
 use crate::memory::Charge;

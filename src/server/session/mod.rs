@@ -6,6 +6,8 @@
 mod auth;
 mod batch;
 mod control;
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod driver;
 mod execute;
 mod input;
 mod listing;

@@ -1,87 +1,16 @@
-//! A session, driven with no socket: its input is cut anywhere, and its replies leave in short writes.
+//! What a session answers, and what it holds meanwhile.
 
-use std::io::IoSlice;
-use std::sync::Arc;
 use std::{fs, iter};
 
 use bytes::Buf;
 use fastrand::Rng;
-use tokio::runtime::{self, Runtime};
 
+use super::driver::{Driver, assert_cuts_do_not_matter};
 use super::*;
-use crate::cache::Cache;
-use crate::security::Security;
-use crate::server::ServerOptions;
-use crate::store::StoreOptions;
 
 const MIB: usize = 1 << 20;
 
-/// What a worker is to a session, with a clock that stands still.
-struct Driver {
-    context: Context,
-    session: Session,
-    now: Moment,
-    allowance: usize,
-    out: Output,
-    next: Next,
-    _runtime: Runtime,
-}
-
 impl Driver {
-    fn new() -> Driver {
-        let runtime = runtime::Builder::new_current_thread().build().unwrap();
-        // Tokens are counted by shard, and the hash that picks one is seeded afresh.
-        let cache =
-            runtime.block_on(async { Cache::start(StoreOptions { threads: 1, ..StoreOptions::default() }) });
-        let context = Context::new(cache, ServerOptions::default(), &[], Security::default());
-        let now = Moment { instant: Instant::now(), time: Time(1 << 20) };
-        let session = Session::new(&context, now.instant);
-        let (out, next) = (Output::default(), Next::Wait);
-        Driver { context, session, now, allowance: 64 << 10, out, next, _runtime: runtime }
-    }
-
-    fn memory(&self) -> Arc<crate::memory::Memory> {
-        self.context.cache.memory().clone()
-    }
-
-    /// One round, with a read of at most `size` bytes from `input`.
-    fn round(&mut self, input: &mut &[u8], size: usize) {
-        let size = if self.session.wants_input() { size.min(input.len()) } else { 0 };
-        let mut bytes = &[][..];
-        if let Some(space) = self.session.upload_space() {
-            let len = size.min(space.len());
-            space[..len].copy_from_slice(input.split_off(..len).unwrap());
-            self.session.note_uploaded(len);
-        } else {
-            bytes = input.split_off(..size).unwrap();
-        }
-        let mut batch = Batch::default();
-        let received = self.session.parse_ahead(&self.context, bytes, &mut batch);
-        batch.prefetch(self.context.cache.store(), self.now.time);
-        let round =
-            Round { context: &self.context, now: self.now, waker: Waker::noop(), allowance: self.allowance };
-        self.next = self.session.run(&round, &received, &batch, &mut self.out);
-    }
-
-    /// Feeds `input` for as long as the session takes it. `size` gives the length of each read and write.
-    fn converse(&mut self, mut input: &[u8], mut size: impl FnMut() -> usize) -> Vec<u8> {
-        let mut replies = Vec::new();
-        loop {
-            self.round(&mut input, size());
-            while self.out.has_remaining() {
-                let (mut slices, before) = ([IoSlice::new(&[]); 3], replies.len());
-                let count = self.out.chunks_vectored(&mut slices);
-                replies.extend(slices[..count].iter().flat_map(|slice| slice.iter()).take(size()));
-                self.out.advance(replies.len() - before);
-                self.out = self.out.take_unsent();
-            }
-            let is_stuck = input.is_empty() || !self.session.wants_input();
-            if self.next == Next::Close || (self.next == Next::Wait && is_stuck) {
-                return replies;
-            }
-        }
-    }
-
     fn ask(&mut self, input: impl AsRef<[u8]>) -> String {
         String::from_utf8_lossy(&self.converse(input.as_ref(), || 16 << 10)).into()
     }
@@ -118,27 +47,11 @@ fn text_script(rng: &mut Rng) -> Vec<u8> {
     script
 }
 
-fn assert_cuts_do_not_matter(script: &[u8], rng: &mut Rng) {
-    let whole = Driver::new().converse(script, || usize::MAX);
-    let longest = [3, 100, 20_000][rng.usize(..3)].max(script.len() / 2000);
-    let mut driver = Driver { allowance: rng.usize(1..20_000), ..Driver::new() };
-    let cut = driver.converse(script, || rng.usize(1..=longest));
-    // As in memcached, whether a line that never ends closes the connection depends on how it arrives.
-    assert!(
-        cut == whole || (driver.next == Next::Close && whole.starts_with(&cut)),
-        "{}",
-        script.escape_ascii()
-    );
-    let memory = driver.memory();
-    drop(driver.session);
-    assert_eq!(memory.budget.in_flight(), 0);
-}
-
 #[test]
 fn replies_do_not_depend_on_how_reads_and_writes_are_cut() {
     let mut rng = Rng::with_seed(12);
     for _ in 0..40 {
-        assert_cuts_do_not_matter(&text_script(&mut rng), &mut rng);
+        assert_cuts_do_not_matter(&text_script(&mut rng), rng.u64(..));
     }
 }
 
@@ -153,7 +66,7 @@ fn nor_do_the_replies_to_binary_packets_however_damaged() {
             let at = rng.usize(1..script.len());
             script[at] = rng.u8(..0x10);
         }
-        assert_cuts_do_not_matter(&script, &mut rng);
+        assert_cuts_do_not_matter(&script, rng.u64(..));
     }
 }
 
@@ -202,6 +115,32 @@ fn an_upload_that_is_dropped_anywhere_is_read_to_its_end_and_refused() {
 }
 
 #[test]
+fn a_connection_whose_last_upload_arrived_does_not_queue_with_strangers() {
+    let (mut driver, upload) = (Driver::new(), set("key", 100_000));
+    let (start, rest) = upload.split_at(1000);
+    assert_eq!(driver.ask(&upload), "STORED\r\n");
+    let _crowd: Vec<_> = (0..900).map(|_| driver.context.claimant.reserve(100_000)).collect();
+    assert_eq!(driver.ask(&upload), "STORED\r\n");
+    driver.ask(start);
+    driver.session.drop_upload();
+    assert_eq!(driver.ask(rest), "SERVER_ERROR out of memory storing object\r\n");
+    driver.ask(start);
+    assert_eq!(driver.session.awaited(), Awaited::Room);
+}
+
+#[test]
+fn an_upload_that_waits_can_tell_that_its_queue_moves() {
+    let mut driver = Driver::new();
+    let mut crowd: Vec<_> = (0..900).map(|_| driver.context.claimant.reserve(100_000)).collect();
+    driver.ask(&set("key", 100_000)[..1000]);
+    let _later: Vec<_> = (0..9).map(|_| driver.context.claimant.reserve(100_000)).collect();
+    let turns = driver.session.turns_in_queue();
+    drop(crowd.remove(0));
+    driver.ask("");
+    assert_eq!((driver.session.awaited(), driver.session.turns_in_queue()), (Awaited::Room, turns + 1));
+}
+
+#[test]
 fn a_line_that_outgrows_the_room_is_skipped_and_refused() {
     let mut driver = Driver::new();
     let line = format!("get{}\r\nmn\r\n", " key".repeat(300_000));
@@ -213,7 +152,8 @@ fn a_line_that_outgrows_the_room_is_skipped_and_refused() {
 #[test]
 fn a_small_command_behind_a_long_line_is_not_taken_for_an_upload() {
     for keys in 5000..5000 + BATCH {
-        let mut driver = Driver { allowance: 1, ..Driver::new() };
+        let mut driver = Driver::new();
+        driver.allowance = 1;
         assert_eq!(driver.ask(format!("get{}\r\nset key 0 0 2\r\nv", " key".repeat(keys))), "END\r\n");
         assert_eq!((driver.session.awaited(), driver.memory().budget.in_flight()), (Awaited::Command, 0));
     }
@@ -221,7 +161,8 @@ fn a_small_command_behind_a_long_line_is_not_taken_for_an_upload() {
 
 #[test]
 fn a_round_ends_with_the_reply_that_reaches_its_allowance() {
-    let mut driver = Driver { allowance: 4096, ..Driver::new() };
+    let mut driver = Driver::new();
+    driver.allowance = 4096;
     driver.ask(set("key", 3000));
     driver.round(&mut format!("get{}\r\n", " key".repeat(100)).as_bytes(), usize::MAX);
     assert_eq!((driver.out.remaining() / 3000, driver.next), (2, Next::Continue));
