@@ -224,10 +224,12 @@ def test_even_if_its_first_key_is_slow(start_larder, connect, s3):
     s3.objects = {f"posters/{n}": LARGE[n:] for n in range(150)}
     s3.fail(lambda exchange: exchange.hold() if exchange.key == "posters/0" else exchange.serve())
     larder = start_larder(config=s3.backend() + 'timeout = "60s"\n' + route(wait="60s"))
-    [wire] = connect(larder, 1)
+    wire, other = connect(larder, 2)
     wire.send(f"get {' '.join(s3.objects)}\r\n")
     # The later values cannot be sent yet, and must not keep the memory that the rest need.
     eventually(lambda: len(set(s3.requests)) == 150, 50, what="the later keys to be asked for")
+    # A value that was let go may be cached again by the time that its turn comes.
+    assert other.set("posters/1", s3.objects["posters/1"]) == b"STORED"
     s3.heal()
     assert list(wire.values().items()) == [(key.encode(), value) for key, value in s3.objects.items()]
     assert_within_bound(larder)
