@@ -120,7 +120,7 @@ impl Connection {
         let unsent = self.unsent.as_ref().map_or(0, |unsent| size_of::<Output>() + unsent.footprint());
         let buffers = self.session.footprint() + unsent;
         // Buffers come from `malloc`, which leaves holes between them.
-        self.footprint = buffers + buffers / 4 + self.stream.backlog();
+        self.footprint = buffers + buffers / 8 + self.stream.backlog();
         self.charge.set(self.footprint - self.session.reserved());
         self.client.note_buffers(self.footprint > 0);
         if self.footprint > 0 {
