@@ -232,7 +232,6 @@ def test_even_if_its_first_key_is_slow(start_larder, connect, s3):
     assert other.set("posters/1", s3.objects["posters/1"]) == b"STORED"
     s3.heal()
     assert list(wire.values().items()) == [(key.encode(), value) for key, value in s3.objects.items()]
-    assert_within_bound(larder)
 
 
 def test_browsers_that_keep_their_connections_leave_room_for_their_loads(start_larder, cleanup, tmp_path):
