@@ -120,6 +120,8 @@ fn a_connection_whose_last_upload_arrived_does_not_queue_with_strangers() {
     let (start, rest) = upload.split_at(1000);
     assert_eq!(driver.ask(&upload), "STORED\r\n");
     let _crowd: Vec<_> = (0..900).map(|_| driver.context.claimant.reserve(100_000)).collect();
+    // Without these, the room of a value that is removed would go to the newest in the queue.
+    let _replies = driver.memory().clients.charge(MIB);
     assert_eq!(driver.ask(&upload), "STORED\r\n");
     driver.ask(start);
     driver.session.drop_upload();
