@@ -80,6 +80,7 @@ impl Memory {
     }
 
     pub fn with_eviction(limit: usize, evicts: bool) -> Arc<Memory> {
+        heap::return_large_buffers();
         let budget = Budget::new(limit, evicts);
         Arc::new(Memory {
             items: budget.account(Purpose::Items),

@@ -266,6 +266,16 @@ def test_one_command_reads_10000_of_the_longest_keys(larder, cleanup, command):
     assert list(wire.values().items()) == list(stored.items())
 
 
+def test_the_longest_lines_leave_no_memory_behind_in_any_worker(start_larder, cleanup):
+    workers = 8
+    larder = start_larder("-m", MEMORY, "-t", workers)
+    wires = [cleanup(larder.connect()) for _ in range(workers)]
+    for wire in wires * 2:
+        assert wire.get_many(*[b"k" * 250] * 16_000) == {}
+    fill(wires[0], b"filler", 4000)
+    assert_within_bound(larder)
+
+
 def test_shifting_value_sizes_strands_no_memory(start_larder, cleanup):
     larder = start_larder("-m", MEMORY)
     wire = cleanup(larder.connect())

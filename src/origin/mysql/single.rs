@@ -71,7 +71,6 @@ impl Single<'_> {
                 // Base64 adds a third, and escapes seldom add more.
                 let json = self.shape.is_object() || self.rows == Rows::All;
                 let value = if json { room.max_size().min(reserved + reserved / 3) } else { reserved };
-                row_buffers::return_when_freed();
                 output.body = Some(room.body_in(room.reserve(value + row_buffers::held_for(size.row)).await));
             }
             let reader = Reader::new(self.shape, allowance);
