@@ -6,7 +6,6 @@ import random
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from email.message import Message
-from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -53,9 +52,7 @@ def cached(larder, prefix=""):
 
 def is_within_memory_bound(larder, megabytes):
     """Peak RSS against -m + 10% + 32 MiB. A debug build's code is counted as a release build's would be."""
-    status = Path(f"/proc/{larder.pid}/status").read_text()
-    code = int(status.split("RssFile:")[1].split()[0]) * 1024
-    return larder.peak_rss() - max(0, code - RELEASE_CODE) <= (megabytes * 1.1 + 32) * MIB
+    return larder.peak_rss() - max(0, larder.peak_code() - RELEASE_CODE) <= (megabytes * 1.1 + 32) * MIB
 
 
 @dataclass

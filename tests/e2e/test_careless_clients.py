@@ -42,7 +42,7 @@ def fill(wire, prefix, size, total=70 * MIB):
 
 
 def assert_within_bound(larder):
-    code = psutil.Process(larder.pid).memory_info().shared
+    code = larder.peak_code()
     peak = larder.peak_rss() - max(0, code - RELEASE_CODE)
     print(f"peak RSS {peak / MIB:.1f} MiB, with {min(code, RELEASE_CODE) / MIB:.1f} MiB of code")
     assert peak <= RSS_BOUND

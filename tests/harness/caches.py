@@ -1,14 +1,18 @@
 """Larder and memcached."""
 
+import contextlib
 import os
 import signal
 import ssl
 import subprocess
 import textwrap
+import threading
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import psutil
 from pymemcache.client.base import Client
 
 from harness.process import HOST, ROOT, Server, as_root, environment, find_program, free_port
@@ -95,6 +99,23 @@ class Larder(Cache):
         if gateway:
             command += ["--gateway", f"{HOST}:{self.gateway_port}"]
         self.launch([*command, *flags], env)
+
+    def start(self, *flags: str) -> None:
+        super().start(*flags)
+        self._peak_code = 0
+        threading.Thread(target=self._watch_code, args=(self.process,), daemon=True).start()
+
+    def _watch_code(self, process: subprocess.Popen[bytes]) -> None:
+        with contextlib.suppress(psutil.Error):
+            while process.returncode is None:
+                self.peak_code()
+                time.sleep(0.1)
+
+    def peak_code(self) -> int:
+        """The most code that has been resident. The kernel may drop it at any time, but `peak_rss` stays."""
+        code = psutil.Process(self.pid).memory_info().shared
+        self._peak_code = max(self._peak_code, code)
+        return self._peak_code
 
     def _answers(self) -> bool:
         if self.socket_path:
