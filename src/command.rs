@@ -2,8 +2,6 @@
 //!
 //! The protocols translate to and from these types. Their meaning is in `store::shard`.
 
-use std::time::Duration;
-
 use crate::clock::{Time, Ttl, unix_time};
 use crate::memory::ValueRef;
 
@@ -34,11 +32,10 @@ pub fn number<T: TryFrom<u64>>(word: &[u8]) -> Option<T> {
 pub struct Cas(pub u64);
 
 impl Cas {
-    /// A token beyond all that an earlier process can have given out: 16 for each microsecond since 2026.
-    /// That stays under 2^53 until 2043, for clients that hold tokens in floating point.
+    /// Where a new process's tokens start, so that one from an earlier process matches only by a chance of
+    /// one in a billion. It is under 2^30, because some clients hold a token in 32 bits.
     pub fn from_clock() -> Cas {
-        const YEAR_2026: Duration = Duration::from_secs(1_767_225_600);
-        Cas(unix_time().saturating_sub(YEAR_2026).as_micros() as u64 * 16)
+        Cas(unix_time().as_micros() as u64 % (1 << 30))
     }
 
     /// No token. It matches nothing.

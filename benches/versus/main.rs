@@ -48,9 +48,8 @@ struct Arguments {
     turn: Duration,
     #[command(flatten)]
     replay: replay::Options,
-    /// A folder of `.bin.xz` files of real values, each after its length in 32 bits, little-endian
-    #[arg(long, env = "VALUES")]
-    values: Option<PathBuf>,
+    #[command(flatten)]
+    real: real::Options,
     /// Draw the ratios of the `main/`, `memory/fill/` and `real/density/` scenarios into this SVG file
     #[arg(long)]
     chart: Option<PathBuf>,
@@ -70,7 +69,7 @@ fn main() -> Result<()> {
     throughput::run(&mut report, &contenders, arguments.rounds, arguments.turn);
     latency::run(&mut report, &contenders, arguments.rounds);
     memory::run(&mut report, &contenders);
-    real::run(&mut report, &contenders, arguments.values.as_deref(), arguments.rounds)?;
+    real::run(&mut report, &contenders, &arguments.real, arguments.rounds)?;
     replay::run(&mut report, &contenders, &arguments.replay)?;
     purge::run(&mut report, &contenders[0], arguments.rounds);
 

@@ -23,6 +23,17 @@ const COMPRESSING: Setup = Setup { compress: true, ..PLAIN };
 const WRITE_RATE: f64 = 20e6;
 const TURN: Duration = Duration::from_millis(300);
 
+#[derive(clap::Args)]
+#[group(id = "real")]
+pub struct Options {
+    /// A folder of `.bin.xz` files of real values, each after its length in 32 bits, little-endian
+    #[arg(long, env = "VALUES")]
+    values: Option<PathBuf>,
+    /// `-m` for the density of real values
+    #[arg(long, default_value_t = 256)]
+    values_memory: usize,
+}
+
 /// A file is xz over values, each after its length in 32 bits, little-endian.
 fn read_samples(path: &Path) -> Result<Samples> {
     let mut bytes = Vec::new();
@@ -141,7 +152,7 @@ fn misses(contender: &Contender, setup: Setup, samples: Samples) -> Result<f64> 
 pub fn run(
     report: &mut Report,
     [larder, memcached]: &Contenders,
-    folder: Option<&Path>,
+    Options { values: folder, values_memory }: &Options,
     rounds: u8,
 ) -> Result<()> {
     report.table(
@@ -174,7 +185,7 @@ pub fn run(
     sets.sort();
     let setups = [(memcached, PLAIN), (larder, PLAIN), (larder, COMPRESSING)];
     report.table(
-        &format!("Real values at -m {MEMORY_MIB}: memcached; Larder; Larder with --compress"),
+        &format!("Real values at -m {values_memory}: memcached; Larder; Larder with --compress"),
         "Mean size | Bytes of peak RSS an item | Items per byte, against memcached | CPU ns for a hit, 32 keys a get",
     );
     for (name, path) in &sets {
@@ -182,7 +193,9 @@ pub fn run(
             let (samples, mut random) = (read_samples(path)?, Rng::with_seed(7));
             let mut servers: Vec<Full> = setups
                 .iter()
-                .map(|&(contender, setup)| Full::new(contender, setup, samples))
+                .map(|&(contender, setup)| {
+                    Full::new(contender, Setup { memory_mib: *values_memory, ..setup }, samples)
+                })
                 .collect::<Result<_>>()?;
             let bytes: Vec<f64> = servers.iter().map(Full::bytes_an_item).collect::<Result<_>>()?;
             let hits = take_turns(&mut servers, rounds, |server| server.hit_cost(&mut random))?;
@@ -197,7 +210,10 @@ pub fn run(
             Ok(format!("{} B | {bytes} | {plain:.2}; **{ratio:.2}** | {hits}", samples.mean_len()))
         });
     }
-    report.table("Reads missed, of keys that follow Zipf's law", "memcached | Larder | With --compress");
+    report.table(
+        &format!("Reads missed at -m {MEMORY_MIB}, of keys that follow Zipf's law"),
+        "memcached | Larder | With --compress",
+    );
     for (name, path) in &sets {
         report.row(&format!("real/misses/{name}"), |_| {
             let samples = read_samples(path)?;

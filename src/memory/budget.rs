@@ -139,17 +139,16 @@ impl Budget {
     /// little else is in flight, and for a lane that would otherwise wait behind somebody else's crowd.
     pub(super) fn admits(&self, held: usize, bytes: usize) -> bool {
         let (share, in_flight) = (self.whole_room() / SHARES, self.in_flight());
-        bytes <= self.room_left()
-            || in_flight <= share
-            || (held + bytes <= share && in_flight + bytes <= self.most_in_flight())
+        bytes <= self.room_left() || in_flight <= share || (held + bytes <= share && self.can_hold(bytes))
     }
 
-    /// Beyond this, bytes in flight would break the bound on the process's size.
-    fn most_in_flight(&self) -> usize {
-        match self.evicts {
+    /// Whether `bytes` more in flight, in the room or not, would keep within the bound on the process's size.
+    pub fn can_hold(&self, bytes: usize) -> bool {
+        let most = match self.evicts {
             true => self.most_displaced().saturating_sub(self.held(Purpose::Overhead)),
             false => self.whole_room() / 8 * 9,
-        }
+        };
+        self.in_flight() + bytes <= most
     }
 
     /// How many bytes one connection may buffer without a reservation.

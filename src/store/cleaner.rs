@@ -17,6 +17,8 @@ const HEADROOM_PARTS: usize = 256;
 /// Steps of one call after which it no longer sweeps, and after which it spares only what was promised.
 const PATIENT_STEPS: usize = 8;
 const MERCIFUL_STEPS: usize = 4096;
+/// A write that would be refused sweeps for longer. A stream of purges would keep it sweeping for ever.
+const DESPERATE_STEPS: usize = 64;
 
 #[derive(Clone, Copy)]
 pub enum Job {
@@ -72,7 +74,7 @@ impl Store {
         let mut plan = self.plan.lock();
         let refuses = self.options().policy == Policy::Ttl;
         let shards = || 0..self.shards.len();
-        if plan.is_empty() && (refuses || steps < PATIENT_STEPS) {
+        if plan.is_empty() && steps < if refuses { DESPERATE_STEPS } else { PATIENT_STEPS } {
             let due = shards().filter(|&shard| self.shards[shard].lock().items.needs_sweep(now));
             plan.extend(due.map(|shard| Job::Sweep { shard }));
         }
@@ -155,8 +157,10 @@ impl Store {
     pub fn has_room_beyond(&self, route: RouteId, stamp: Stamp, bytes: usize, now: Time) -> bool {
         // Twice the headroom, so that other writers' cleaning does not start on those records either.
         let wanted = bytes + 2 * self.headroom();
+        let mut tidy_steps = 0..DESPERATE_STEPS;
         while !self.memory().has_room_for(wanted) {
-            if self.shards.iter().any(|shard| shard.lock().items.tidy_step(self.thrift(), now)) {
+            let tidy = || self.shards.iter().any(|shard| shard.lock().items.tidy_step(self.thrift(), now));
+            if tidy_steps.next().is_some() && tidy() {
                 continue;
             } else if self.options().policy == Policy::Ttl {
                 return false;

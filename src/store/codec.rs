@@ -15,6 +15,13 @@ const SAMPLE_SIZE: usize = DICTIONARY_SIZE / 32;
 /// The encoder's tables, and its own copy of the dictionary.
 pub const ENCODER_BYTES: usize = (256 << 10) + DICTIONARY_SIZE;
 const LEVEL: i32 = 4;
+/// What a record grows by to say how it was compressed.
+const RECORD_OVERHEAD: usize = 4;
+
+/// Whether `new` is at least a tenth smaller. A gain under that is worth neither a dictionary nor a decode.
+pub fn is_worth_it(new: usize, old: usize) -> bool {
+    new * 10 <= old * 9
+}
 
 /// Parts of sample values, one after another. It never changes once values depend on it.
 pub struct Dictionary {
@@ -59,6 +66,18 @@ pub struct Encoder {
 impl Encoder {
     pub fn new(account: &Account) -> Encoder {
         Encoder { stream: Compressor::new().expect("out of memory"), _charge: account.charge(ENCODER_BYTES) }
+    }
+
+    /// A value's compressed form, if that is worth keeping.
+    pub fn shrink(&mut self, value: &[u8], encoding: Option<&Encoding>) -> Option<Vec<u8>> {
+        let compressed = self.compress(value, encoding);
+        // The raw bytes are about to go for good, so it is worth a little time to see that they come back.
+        let (dictionary, mut decoded) =
+            (encoding.map(|encoding| &*encoding.dictionary), vec![0; value.len()]);
+        let is_good = is_worth_it(compressed.len() + RECORD_OVERHEAD, value.len())
+            && decompress(&compressed, dictionary, &mut decoded)
+            && decoded == value;
+        is_good.then_some(compressed)
     }
 
     pub fn compress(&mut self, value: &[u8], encoding: Option<&Encoding>) -> Vec<u8> {

@@ -5,8 +5,7 @@ use std::collections::BTreeMap;
 
 use super::Store;
 use super::codec::{Dictionary, Encoder, Encoding, looks_random};
-use super::compress::is_worth_it;
-use super::items::{COMPRESSIBLE_SIZES, Shrunk};
+use super::items::COMPRESSIBLE_SIZES;
 use super::routes::RouteId;
 use super::shape::{FamilyName, shapes_of};
 use crate::clock::Time;
@@ -68,8 +67,12 @@ impl Store {
         let routes = self.shards[0].lock().routes().clone();
         for (index, counts) in self.totals(now).routes.iter().enumerate() {
             let name = FamilyName::Route(RouteId(index as u16));
-            let sample = estimates.remove(&name).unwrap_or_default();
-            if routes.get(RouteId(index as u16)).is_some() {
+            let mut sample = estimates.remove(&name).unwrap_or_default();
+            if let Some(rules) = routes.get(RouteId(index as u16)) {
+                if rules.compress == Some(false) {
+                    // How well its values would compress is itself a hint of what they hold.
+                    sample.raw_keys.clear();
+                }
                 let (items, bytes, hits) = (counts.items as f64, counts.bytes as f64, counts.hits as f64);
                 let scale = bytes / sample.bytes.max(1.0);
                 let (saved, raw, reads) =
@@ -77,8 +80,7 @@ impl Store {
                 estimates.insert(name, Estimate { items, bytes, hits, reads, saved, raw, ..sample });
             }
         }
-        let estimates = widen_rare(estimates, |shape| shapes_of(shape)[1]);
-        let mut estimates: Vec<_> = widen_rare(estimates, |_| &[]).into_iter().collect();
+        let mut estimates: Vec<_> = [1, 2].into_iter().fold(estimates, widen_rare).into_iter().collect();
         estimates.sort_by_key(|(_, estimate)| Reverse(estimate.bytes as u64));
         let family = |(rank, (name, estimate)): (usize, (FamilyName, Estimate))| {
             let share = if rank < MOST_TRIALS { self.savable_share(&estimate.raw_keys, now) } else { 0.0 };
@@ -145,16 +147,19 @@ impl Store {
         let mut dictionary = Dictionary::new(&account);
         taught.iter().for_each(|(start, _)| dictionary.learn(start));
         let (mut encoder, encoding) = (Encoder::new(&account), Encoding::new(dictionary, &account));
-        let saved = tested.iter().filter(|(start, _)| !looks_random(start)).map(|(start, len)| {
-            let size = encoder.compress(start, Some(&encoding)).len() + Shrunk::OVERHEAD;
-            if is_worth_it(size, start.len()) { len * (1.0 - size as f64 / start.len() as f64) } else { 0.0 }
-        });
+        let saved = tested.iter().filter(|(start, _)| !start.is_empty() && !looks_random(start)).map(
+            |(start, len)| {
+                let size =
+                    encoder.shrink(start, Some(&encoding)).map_or(start.len(), |compressed| compressed.len());
+                len * (1.0 - size as f64 / start.len() as f64)
+            },
+        );
         saved.sum::<f64>() / tested.iter().map(|(_, len)| len).sum::<f64>().max(1.0)
     }
 }
 
-/// Merges each rare shape into the `wider` one.
-fn widen_rare(estimates: Estimates, wider: impl Fn(&[u8]) -> &[u8]) -> Estimates {
+/// Merges each rare shape into a wider one: that at `width` in [`shapes_of`].
+fn widen_rare(estimates: Estimates, width: usize) -> Estimates {
     let measures = |estimate: &Estimate| [estimate.items, estimate.bytes, estimate.reads];
     let totals: [f64; 3] =
         std::array::from_fn(|n| estimates.values().map(|estimate| measures(estimate)[n]).sum());
@@ -164,7 +169,7 @@ fn widen_rare(estimates: Estimates, wider: impl Fn(&[u8]) -> &[u8]) -> Estimates
             measures(&estimate).into_iter().zip(totals).all(|(own, total)| own * RARE_PARTS <= total);
         let name = match name {
             FamilyName::Shape(shape) if is_rare => {
-                FamilyName::starting_with(wider(&shape[..shape.len() - 1]))
+                FamilyName::starting_with(shapes_of(&shape[..shape.len() - 1])[width])
             }
             name => name,
         };

@@ -8,15 +8,16 @@ use super::scope::Scope;
 use crate::clock::Time;
 
 impl Store {
-    /// Changes the routes. If `drop_misrouted`, entries whose origin is another one now are dropped.
+    /// Changes the routes. `keys_moved` says that some key may have another route now: entries whose origin
+    /// has changed are then dropped.
     /// Those of a route that keeps its id stay, and follow its new `ttl`, `stale` and `reserve`. Plain
     /// keys stay too, and join or leave families.
-    pub fn set_routes(&self, routes: &Arc<RouteTable>, drop_misrouted: bool, now: Time) {
+    pub fn set_routes(&self, routes: &Arc<RouteTable>, keys_moved: bool, now: Time) {
         let before = self.shards[0].lock().routes().clone();
         for shard in &self.shards {
             let mut shard = shard.lock();
             shard.set_routes(routes);
-            if drop_misrouted {
+            if keys_moved {
                 shard.ban(&Scope::Misrouted, now);
             }
         }
@@ -27,7 +28,7 @@ impl Store {
             terms(&before).zip(terms(routes)).is_some_and(|(old, new)| old != new)
         };
         let has_families = before.families().chain(routes.families()).next().is_some();
-        if (drop_misrouted && has_families)
+        if (keys_moved && has_families)
             || (0..routes.id_limit()).any(|id| keeps_differently(RouteId(id as u16)))
         {
             for shard in &self.shards {

@@ -19,10 +19,10 @@ impl FamilyName {
     }
 }
 
-/// Two prefixes of a key: its leading words, and only the first of them. The words end where something
-/// that looks like an id begins. An id can look like a word too, as in `user:alice:cart`, so a shape that
-/// is rare belongs with its first word.
-pub fn shapes_of(key: &[u8]) -> [&[u8]; 2] {
+/// Ever shorter prefixes of a key: its leading words, the first of them, and nothing. The words end where
+/// something that looks like an id begins. An id can look like a word too, as in `user:alice:cart`, so a
+/// shape that is rare belongs with the next wider one.
+pub fn shapes_of(key: &[u8]) -> [&[u8]; 3] {
     let (mut end, mut first, mut words) = (0, 0, 0);
     for part in key[..key.len().min(LONGEST_SHAPE)].split_inclusive(u8::is_ascii_punctuation) {
         let Some((_, text)) = part.split_last().filter(|(last, _)| last.is_ascii_punctuation()) else {
@@ -43,7 +43,7 @@ pub fn shapes_of(key: &[u8]) -> [&[u8]; 2] {
             first = end;
         }
     }
-    if first == 0 { [&[], &[]] } else { [&key[..end], &key[..first]] }
+    [if first == 0 { 0 } else { end }, first, 0].map(|len| &key[..len])
 }
 
 #[cfg(test)]
@@ -65,7 +65,7 @@ mod tests {
             ("key17", "", ""),
             ("caf\u{e9}:17", "", ""),
         ] {
-            assert_eq!(shapes_of(key.as_bytes()), [shape.as_bytes(), first.as_bytes()], "{key}");
+            assert_eq!(shapes_of(key.as_bytes()), [shape, first, ""].map(str::as_bytes), "{key}");
         }
     }
 }

@@ -52,7 +52,7 @@ def test_it_is_off_unless_asked_for(start_larder):
     assert (plain.stat("compressed_items"), plain.stat("compression_saved_bytes")) == (0, 0)
 
 
-@pytest.mark.parametrize("films", [3, 200, 5000])
+@pytest.mark.parametrize("films", [3, 200, 900])
 def test_every_command_sees_the_value_that_was_written(start_larder, tmp_path, films):
     value = document(0, films)
     (tmp_path / "news").write_bytes(value)
@@ -89,12 +89,11 @@ def test_every_command_sees_the_value_that_was_written(start_larder, tmp_path, f
         look()
         before = look()
         load_pages("after")
-        for batch in range(50):
-            if all("saved_bytes" in wire.fields(f"explain {key}") for key in [*keys, "doc:0y", "page/news"]):
-                break
-            fill(larder, f"filler:{batch}", 2000)
-        else:
-            pytest.fail("the values were never compressed")
+        raw = [*keys, "doc:0y", "page/news"]
+        for batch in range(80):
+            if raw := [key for key in raw if "saved_bytes" not in wire.fields(f"explain {key}")]:
+                fill(larder, f"filler:{batch}", 2000)
+        assert raw == []
         assert look() == before
 
         assert client.get_many([*keys, "page/news"]) == dict.fromkeys([*keys, "page/news"], value)
@@ -118,9 +117,9 @@ def reply_token(wire, key):
 
 def test_readers_of_large_values_get_them_all_within_the_memory_bound(start_larder):
     larder = start_larder("-m", 64, "--compress")
-    client, page = larder.client(), document(0, 100) * 60
-    pages = {f"page:{n}": b"%d" % n + page for n in range(200)}
-    assert len(page) * len(pages) > 128 * MIB
+    client, page = larder.client(), document(0, 100) * 8
+    pages = {f"page:{n}": b"%d" % n + page for n in range(1400)}
+    assert len(page) * len(pages) > 100 * MIB
     for key, value in pages.items():
         assert client.set(key, value)
         eventually(lambda: larder.stat("bytes") < 40 * MIB, 60, what="the compressor")
@@ -131,9 +130,10 @@ def test_readers_of_large_values_get_them_all_within_the_memory_bound(start_lard
     with ThreadPoolExecutor(2) as pool:
         assert all(pool.map(read_all, range(2)))
     with Crowd(larder.port, 300) as crowd:
-        for _ in crowd.send((b"get page:%d\r\n" % (n % 100) * 20 for n in range(300)), 5):
+        for _ in crowd.send((b"get page:%d\r\n" % n * 100 for n in range(300)), 5):
             pass
-        eventually(lambda: larder.stat("cmd_get") >= 700, what="the crowd's reads")
+        eventually(lambda: larder.stat("cmd_get") >= 2 * len(pages) + 300, what="the crowd's reads")
+        assert client.set("page:new", page) and client.get("page:new") == page
         assert client.set("small", b"value") and client.get("small") == b"value"
     eventually(lambda: larder.stat("curr_connections") <= 2, what="the crowd to be let go")
     assert is_within_memory_bound(larder, 64)

@@ -283,7 +283,8 @@ def test_a_token_from_before_a_restart_matches_nothing(start_larder):
         return [int(token) for _, token in client.gets_many(values).values()]
 
     before, after = tokens_of_a_new_server(), tokens_of_a_new_server()
-    assert max(before) < min(after) <= max(after) < 2**53
+    assert len({*before, *after}) == 600
+    assert max(before + after) < 2**31, "some clients hold a token in 32 bits"
 
 
 def test_writes_change_the_cas_token_and_touches_do_not(wire):

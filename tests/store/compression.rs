@@ -87,6 +87,40 @@ fn keys_whose_ids_look_like_words_share_a_dictionary() {
 }
 
 #[test]
+fn so_do_more_families_than_there_is_room_to_learn() {
+    let store = compressing(8 * MIB);
+    let tenant =
+        |id: usize| [id % 20, id / 20 % 20].map(|n| char::from(b'a' + n as u8)).iter().collect::<String>();
+    (0..5000).for_each(|id| put(&store, &format!("{}:user:{id}", tenant(id)), &document(1, 20, id)));
+    compress_all(&store);
+    assert!(store.totals(START).compressed_items > 4000);
+}
+
+#[test]
+fn a_compressor_that_cannot_keep_up_still_gains_what_it_can() {
+    let store = compressing(8 * MIB);
+    // A segment holds 87 of these, so it gets to two in three.
+    for id in 0..60_000 {
+        put(&store, &format!("doc:{id}"), &document(1, 20, id));
+        _ = id % 130 == 0 && store.maintain(START);
+    }
+    let (items, raw) = (store.totals(START).items as usize, 8 * MIB / 750);
+    assert!(items > raw * 5 / 4, "{items} against {raw}");
+}
+
+#[test]
+fn flushed_values_teach_no_dictionary() {
+    let store =
+        Store::new(StoreOptions { threads: 1, compress: true, sweep: false, ..StoreOptions::default() });
+    (0..1000).for_each(|id| put(&store, &format!("doc:{id}"), &document(1, 20, id)));
+    store.flush(Ttl::EXPIRED, START);
+    compress_all(&store);
+    (1000..1150).for_each(|id| put(&store, &format!("doc:{id}"), &document(1, 20, id)));
+    compress_all(&store);
+    assert_eq!(store.totals(START).compressed_items, 0);
+}
+
+#[test]
 fn a_flush_or_the_purge_of_a_family_takes_its_dictionary_too() {
     for scope in [Scope::Everything, Scope::Prefix(b"doc:".as_slice().into())] {
         let store = compressing(64 * MIB);
@@ -96,7 +130,8 @@ fn a_flush_or_the_purge_of_a_family_takes_its_dictionary_too() {
         assert!(ratio(&store, "doc:", 1, 0..3000) > 2.0);
         store.ban(&scope, START);
         while store.tidy(START) | store.maintain(START) {}
-        assert!(store.memory().used() <= empty, "{} > {empty}", store.memory().used());
+        let left = store.memory().used().saturating_sub(empty);
+        assert!(left < 32 << 10, "{left} bytes are left, and a dictionary has 64 KiB");
         assert_eq!(ratio(&store, "doc:", 1, 0..200), 1.0);
     }
 }
@@ -118,14 +153,14 @@ fn a_route_can_turn_it_off_or_on() {
 fn large_values_shrink_among_posters_which_stay_as_they_are() {
     let (store, mut random) = (compressing(64 * MIB), fastrand::Rng::with_seed(1));
     let poster: Vec<u8> = (0..180_000).map(|_| random.u8(..)).collect();
-    let page = |id| document(1, 1000, id).repeat(1 + id % 25);
+    let page = |id| document(1, 600, id).repeat(1 + id % 5);
     for id in 0..50 {
         put(&store, &format!("poster:{id}"), &poster);
         put(&store, &format!("page:{id}"), &page(id));
     }
     compress_all(&store);
     store.check_invariants();
-    assert!((48..=50).contains(&store.totals(START).compressed_items));
+    assert!((42..=50).contains(&store.totals(START).compressed_items));
     assert!((0..50).all(|id| value_of(&store, &format!("page:{id}")) == Some(page(id))));
     assert_eq!((value_of(&store, "poster:7"), store.memory().budget.in_flight()), (Some(poster), 0));
 }

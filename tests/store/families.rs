@@ -65,6 +65,16 @@ fn what_compression_would_save_is_what_it_then_saves() {
 }
 
 #[test]
+fn a_route_that_refuses_compression_gets_no_trial_of_it() {
+    let store = Store::new(StoreOptions::default());
+    let rules = Rules { compress: Some(false), ..Rules::family(RouteId(1), "doc:{id}".parse().unwrap()) };
+    store.set_routes(&Arc::new(RouteTable::new(vec![rules])), true, START);
+    (0..1000).for_each(|id| put(&store, &format!("doc:{id}"), &document(1, 20, id)));
+    let documents = family(&store, FamilyName::Route(RouteId(1)));
+    assert_eq!((documents.items, documents.savable_bytes), (1000, 0));
+}
+
+#[test]
 fn keys_join_and_leave_a_family_without_being_lost() {
     let store = store(Policy::Lru, 8 * MIB);
     fill(&store, "session:", 5000, 100);

@@ -96,3 +96,13 @@ fn without_eviction_a_delete_makes_room_for_a_set() {
         }
     }
 }
+
+#[test]
+fn without_eviction_a_write_does_not_wait_for_the_whole_sweep_of_a_purge() {
+    let store = store(Policy::Ttl, 32 * MIB);
+    let count = (0..).take_while(|n| set(&store, &n.to_string(), 4000)).count();
+    store.ban(&Scope::Prefix(b"nothing".as_slice().into()), START);
+    assert!(!set(&store, "more", 4000));
+    assert!(store.tidy(START), "the write finished the sweep");
+    assert_eq!(store.totals(START).items as usize, count);
+}

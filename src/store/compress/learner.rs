@@ -4,10 +4,11 @@ use std::hash::BuildHasher;
 use std::num::NonZero;
 
 use foldhash::HashMap;
+use itertools::Itertools;
 use lru::LruCache;
 
 use crate::memory::{Account, Memory};
-use crate::store::codec::{DICTIONARY_SIZE, Dictionary, ENCODER_BYTES, Encoder, Encoding};
+use crate::store::codec::{DICTIONARY_SIZE, Dictionary, ENCODER_BYTES, Encoder, Encoding, is_worth_it};
 use crate::store::routes::{RouteId, RouteTable};
 use crate::store::scope::Scope;
 use crate::store::shape::shapes_of;
@@ -20,11 +21,6 @@ const RELEARN_AFTER: usize = 4 << 20;
 const MOST_COUNTED: NonZero<usize> = NonZero::new(1024).unwrap();
 /// Learners take at most one part in this many of memory, apart from candidates on trial.
 const MEMORY_PARTS: usize = 8;
-
-/// Whether `new` is at least a tenth smaller. A gain under that is worth neither a dictionary nor a decode.
-pub fn is_worth_it(new: usize, old: usize) -> bool {
-    new * 10 <= old * 9
-}
 
 enum Stage {
     Sampling(Dictionary),
@@ -121,9 +117,9 @@ impl Learners {
         memory: &Memory,
         stamp: Stamp,
     ) -> Option<&mut Learner> {
-        let [shape, first_word] = if route == RouteId::NONE { shapes_of(key) } else { [&[][..]; 2] };
-        let prefixes = [Some(shape), (first_word != shape).then_some(first_word)];
-        let id = prefixes.into_iter().flatten().find_map(|prefix| self.admit(route, prefix, len, memory))?;
+        let prefixes = if route == RouteId::NONE { shapes_of(key) } else { [&[][..]; 3] };
+        let mut prefixes = prefixes.into_iter().dedup_by(|wide, narrow| wide.len() == narrow.len());
+        let id = prefixes.find_map(|prefix| self.admit(route, prefix, len, memory))?;
         let learner = self.learners.get_mut(&id)?;
         learner.last_seen = stamp;
         Some(learner)
@@ -135,7 +131,9 @@ impl Learners {
             let seen = self.bytes_seen.get_or_insert_mut(id, || 0);
             *seen += len;
             let needed = (self.learners.len() + 1) * (ENCODER_BYTES + DICTIONARY_SIZE);
-            if *seen < COMMON_AFTER || needed > memory.limit() / MEMORY_PARTS {
+            // The widest family takes in all those for which there is no room.
+            let is_widest = route == RouteId::NONE && prefix.is_empty();
+            if *seen < COMMON_AFTER || (needed > memory.limit() / MEMORY_PARTS && !is_widest) {
                 return None;
             }
             self.bytes_seen.pop(&id);

@@ -8,9 +8,8 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use self::learner::Learners;
-pub use self::learner::is_worth_it;
 use super::Store;
-use super::codec::{Encoder, decompress, looks_random};
+use super::codec::{Encoder, looks_random};
 use super::items::{RawValue, Shrunk};
 use super::scope::Scope;
 use crate::clock::Time;
@@ -18,8 +17,6 @@ use crate::memory::ValueWriter;
 
 /// A step ends once its results take this much memory.
 const STEP_BYTES: usize = 256 << 10;
-/// While nothing is worth trying, at least one segment in this many is still looked at.
-const MOST_SKIPPED: usize = 64;
 
 #[derive(Default)]
 pub struct Compression {
@@ -38,9 +35,6 @@ impl Compression {
 struct Compressor {
     encoder: Encoder,
     learners: Learners,
-    /// Segments in a row that had nothing worth trying. As many are skipped after each.
-    fruitless: usize,
-    to_skip: usize,
 }
 
 impl Store {
@@ -52,19 +46,17 @@ impl Store {
         }
         let compressor = compressor.get_or_insert_with(|| {
             *self.compression.bans.lock() = Some(Vec::new());
-            Compressor {
-                encoder: Encoder::new(&self.memory().items),
-                learners: Learners::new(),
-                fruitless: 0,
-                to_skip: 0,
-            }
+            Compressor { encoder: Encoder::new(&self.memory().items), learners: Learners::new() }
         });
         let mut busy = false;
         for shard in &self.shards {
-            compressor.to_skip -= shard.lock().items.skip_raw(compressor.to_skip);
-            let Some(raw) = shard.lock().items.copy_raw() else { continue };
-            // After the copy, so that nothing written since a ban meets a dictionary from before it.
             self.tell_of_bans(&mut compressor.learners);
+            let Some(raw) = shard.lock().items.copy_raw(now) else { continue };
+            busy = true;
+            if self.tell_of_bans(&mut compressor.learners) {
+                // The copy may hold banned values, which no new dictionary may learn.
+                continue;
+            }
             let (mut shrunk, mut bytes, mut tried) = (Vec::new(), 0, false);
             for value in raw.values() {
                 let result = compressor.shrink(&value, self, &mut tried);
@@ -74,14 +66,9 @@ impl Store {
                     break;
                 }
             }
-            if tried {
-                compressor.fruitless = 0;
-            } else if !raw.is_empty() {
-                compressor.fruitless = (compressor.fruitless + 1).min(MOST_SKIPPED);
-                compressor.to_skip = compressor.fruitless - 1;
-            }
-            shard.lock().items.swap_in(&raw, shrunk, now);
-            busy = true;
+            let items = &mut shard.lock().items;
+            items.note_prospects(&raw, tried);
+            items.swap_in(&raw, shrunk, now);
         }
         compressor.learners.forget_idle(self.stamp());
         busy
@@ -95,12 +82,14 @@ impl Store {
         self.memory().used() > self.memory().limit() / 2 && self.compress_step(now)
     }
 
-    fn tell_of_bans(&self, learners: &mut Learners) {
-        let bans = self.compression.bans.lock().as_mut().map(std::mem::take);
-        for scope in bans.unwrap_or_default() {
+    /// Returns whether there were any.
+    fn tell_of_bans(&self, learners: &mut Learners) -> bool {
+        let bans = self.compression.bans.lock().as_mut().map(std::mem::take).unwrap_or_default();
+        for scope in &bans {
             let routes = self.shards[0].lock().routes().clone();
-            learners.forget(&scope, &routes);
+            learners.forget(scope, &routes);
         }
+        !bans.is_empty()
     }
 }
 
@@ -116,17 +105,11 @@ impl Compressor {
         }
         *tried = true;
         let encoding = learner.and_then(|learner| learner.encoding.as_ref());
-        let compressed = self.encoder.compress(value, encoding);
-        let dictionary = encoding.map(|encoding| Arc::clone(&encoding.dictionary));
-        // The raw bytes are about to go for good, so it is worth a tenth more time to see that they come back.
-        let mut decoded = vec![0; value.len()];
-        let is_good = is_worth_it(compressed.len() + Shrunk::OVERHEAD, value.len())
-            && decompress(&compressed, dictionary.as_deref(), &mut decoded)
-            && decoded == value;
-        is_good.then(|| {
-            let mut writer = ValueWriter::new(memory, memory.items.charge(0));
-            writer.push(&compressed);
-            Shrunk { value: writer.finish(), dictionary }
+        let mut writer = ValueWriter::new(memory, memory.items.charge(0));
+        writer.push(&self.encoder.shrink(value, encoding)?);
+        Some(Shrunk {
+            value: writer.finish(),
+            dictionary: encoding.map(|encoding| Arc::clone(&encoding.dictionary)),
         })
     }
 }

@@ -63,12 +63,18 @@ impl Items {
 
     /// Frees memory without evicting, if it can. Returns whether there may be more to do.
     pub fn tidy_step(&mut self, thrift: Thrift, now: Time) -> bool {
-        self.needs_sweep(now).then(|| self.sweep_step(now)).is_some() || self.compact_step(thrift, now)
+        if !self.needs_sweep(now) {
+            return self.compact_step(thrift, now);
+        }
+        self.sweep_step(now);
+        true
     }
 
     /// Rewrites a few neighbouring segments into fewer, if there are any with enough garbage.
     pub fn compact_step(&mut self, thrift: Thrift, now: Time) -> bool {
-        self.find_garbage(thrift).map(|(queue, window)| self.compact(queue, window, now)).is_some()
+        let Some((queue, window)) = self.find_garbage(thrift) else { return false };
+        self.compact(queue, window, now);
+        true
     }
 
     /// A queue, and the positions in it that are worth compacting.

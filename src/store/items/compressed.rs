@@ -8,7 +8,8 @@ use bytemuck::TransparentWrapper;
 
 use super::Items;
 use super::compact::Packer;
-use super::log::{Location, SegmentId};
+use super::log::{Location, SegmentId, Stride};
+use super::policy::Policy;
 use super::record::{Attributes, Compressed, Record};
 use crate::clock::Time;
 use crate::memory::{BLOCK, INLINE_LIMIT, Pages, Value, ValueRef, ValueWriter};
@@ -16,8 +17,11 @@ use crate::store::Key;
 use crate::store::codec::{Dictionary, decompress};
 use crate::store::routes::RouteId;
 
-/// A shorter value has little to give. A longer one would keep its shard locked too long at each hit.
-pub const COMPRESSIBLE_SIZES: std::ops::RangeInclusive<usize> = 24..=1 << 20;
+/// A shorter value has little to give. A longer one would cost too much at each hit: time under the
+/// shard's lock, and a copy for each reader.
+pub const COMPRESSIBLE_SIZES: std::ops::RangeInclusive<usize> = 24..=128 << 10;
+/// However many segments in a row had nothing worth trying, one in this many is still looked at.
+const LONGEST_STRIDE: usize = 64;
 /// A segment that is still being filled is due once it stands for this many bytes, as with large values.
 const DUE_BYTES: usize = 4 * BLOCK;
 
@@ -38,10 +42,6 @@ pub struct RawValue<'a> {
 }
 
 impl RawSegment {
-    pub fn is_empty(&self) -> bool {
-        self.places.is_empty()
-    }
-
     pub fn values(&self) -> impl Iterator<Item = RawValue<'_>> {
         self.places.iter().map(|(at, start, pages)| {
             let record = Record::wrap_ref(&self.records[*start..]);
@@ -57,11 +57,6 @@ pub struct Shrunk {
     pub dictionary: Option<Arc<Dictionary>>,
 }
 
-impl Shrunk {
-    /// What its record grows by.
-    pub const OVERHEAD: usize = size_of::<Compressed>();
-}
-
 impl Items {
     /// Whether the keys of a route, or of none, are to be compressed.
     pub fn compresses(&self, route: RouteId) -> bool {
@@ -69,21 +64,28 @@ impl Items {
     }
 
     /// The next segment for the compressor: the first unseen one of the queue that has most of them.
-    fn next_raw(&self) -> Option<SegmentId> {
-        let due = self.log.queues.iter().filter_map(|queue| {
-            let position = queue.segments.partition_point(|&id| self.log.segment(id).unseen == 0);
-            let (id, waiting) = (*queue.segments.get(position)?, queue.segments.len() - position);
-            (waiting > 1 || self.log.segment(id).unseen >= DUE_BYTES).then_some((waiting, id))
-        });
-        due.max().map(|(_, id)| id)
+    fn next_raw(&mut self) -> Option<SegmentId> {
+        let memory = &self.shared.memory;
+        let is_evicting = self.policy() != Policy::Ttl && !memory.has_room_for(memory.limit() / 64);
+        loop {
+            let due = self.log.queues.iter().enumerate().filter_map(|(number, queue)| {
+                let position = queue.segments.partition_point(|&id| self.log.segment(id).unseen == 0);
+                let (id, waiting) = (*queue.segments.get(position)?, queue.segments.len() - position);
+                (waiting > 1 || self.log.segment(id).unseen >= DUE_BYTES).then_some((waiting, number, id))
+            });
+            let (waiting, number, id) = due.max()?;
+            let queue = &mut self.log.queues[number];
+            // A compressor that has fallen behind must not spend itself on what is about to be evicted.
+            let is_too_old = is_evicting && waiting > 2 + queue.segments.len() / 4;
+            if !is_too_old && queue.stride.to_skip == 0 {
+                return Some(id);
+            }
+            queue.stride.to_skip = queue.stride.to_skip.saturating_sub(1);
+            self.log.segment_mut(id).unseen = 0;
+        }
     }
 
-    /// Leaves up to `count` segments raw. Returns how many there were.
-    pub fn skip_raw(&mut self, count: usize) -> usize {
-        (0..count).map_while(|_| self.next_raw().map(|id| self.log.segment_mut(id).unseen = 0)).count()
-    }
-
-    pub fn copy_raw(&self) -> Option<RawSegment> {
+    pub fn copy_raw(&mut self, now: Time) -> Option<RawSegment> {
         let id = self.next_raw()?;
         let (mut offset, end) = (self.log.segment(id).start, self.log.segment(id).end);
         let (mut records, mut places) = (Vec::with_capacity(BLOCK), Vec::new());
@@ -91,7 +93,8 @@ impl Items {
             let at = Location::new(id, offset);
             let record = self.log.record(at);
             offset += record.size();
-            if !record.is_dead() && record.compressed().is_none() && self.compresses(record.route()) {
+            let is_live = !record.is_dead() && self.lapsed(at, record, now).is_none();
+            if is_live && record.compressed().is_none() && self.compresses(record.route()) {
                 let value = self.log.value(record);
                 if COMPRESSIBLE_SIZES.contains(&value.len()) {
                     places.push((at, records.len(), value.pages.cloned()));
@@ -100,6 +103,17 @@ impl Items {
             }
         }
         Some(RawSegment { id, end, records, places })
+    }
+
+    /// Notes whether any value of a segment was worth trying to compress.
+    pub fn note_prospects(&mut self, raw: &RawSegment, was_worth_trying: bool) {
+        let queue = self.log.segment(raw.id).queue;
+        let stride = &mut self.log.queues[queue].stride;
+        if was_worth_trying {
+            *stride = Stride::default();
+        } else if !raw.places.is_empty() {
+            *stride = Stride { to_skip: stride.length, length: (stride.length + 1).min(LONGEST_STRIDE - 1) };
+        }
     }
 
     /// Rewrites a segment with the `shrunk` form of each of its values that is still the same. It joins the
@@ -113,21 +127,25 @@ impl Items {
         if before.is_some_and(|id| self.log.segment(id).unseen > 0) {
             // The segment has gone, and its id has been given to a newer one.
             return;
-        } else if shrunk.iter().all(Option::is_none) {
-            return self.log.segment_mut(raw.id).unseen = 0;
         }
-        let is_done = shrunk.len() == raw.places.len() && self.log.segment(raw.id).end == raw.end;
-        let mut results = raw.values().zip(shrunk).peekable();
-        let packer = Packer::new(self, queue, before, now);
-        let packed = self.repack(packer, position..position + 1, now, |items, packer, at, hash| {
-            while results.next_if(|(raw, _)| raw.at.0 < at.0).is_some() {}
-            let result = results.next_if(|(raw, _)| raw.at == at).filter(|(raw, _)| items.still_holds(raw));
-            if result.and_then(|(_, shrunk)| items.move_shrunk(packer, at, hash, shrunk?)).is_none() {
-                items.move_to(packer, at, hash);
-            }
-        });
-        if is_done {
-            packed.into_iter().for_each(|id| self.log.segment_mut(id).unseen = 0);
+        let has_grown = self.log.segment(raw.id).end != raw.end;
+        let (has_ended_early, mut has_shrunk) = (shrunk.len() < raw.places.len(), false);
+        let mut segments = vec![raw.id];
+        if shrunk.iter().any(Option::is_some) {
+            let mut results = raw.values().zip(shrunk).peekable();
+            let packer = Packer::new(self, queue, before, now);
+            segments = self.repack(packer, position..position + 1, now, |items, packer, at, hash| {
+                while results.next_if(|(raw, _)| raw.at.0 < at.0).is_some() {}
+                let result =
+                    results.next_if(|(raw, _)| raw.at == at).filter(|(raw, _)| items.still_holds(raw));
+                match result.and_then(|(_, shrunk)| items.move_shrunk(packer, at, hash, shrunk?)) {
+                    Some(()) => has_shrunk = true,
+                    None => items.move_to(packer, at, hash),
+                }
+            });
+        }
+        if !(has_grown || has_ended_early && has_shrunk) {
+            segments.into_iter().for_each(|id| self.log.segment_mut(id).unseen = 0);
         }
     }
 
@@ -175,11 +193,11 @@ impl Items {
         reader(value)
     }
 
-    /// Each reader of a large compressed value gets a copy of its own, which must fit among the bytes in flight.
+    /// Each reader of a large compressed value gets a copy of its own, which must not break the bound on memory.
     #[inline]
     pub fn has_room_to_read(&self, at: Location) -> bool {
         let copy = self.log.record(at).compressed().map_or(0, Compressed::len);
-        copy < INLINE_LIMIT || copy <= self.shared.memory.budget.room_left()
+        copy < INLINE_LIMIT || self.shared.memory.budget.can_hold(copy)
     }
 
     fn decompress_small(&mut self, at: Location, compressed: Compressed) -> &[u8] {

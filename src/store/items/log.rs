@@ -60,6 +60,15 @@ pub struct Queue {
     pub dead: usize,
     /// Where the search for garbage resumes.
     pub compact_at: usize,
+    pub stride: Stride,
+}
+
+/// How the compressor passes over one queue's segments, while their values do not shrink.
+#[derive(Default)]
+pub struct Stride {
+    /// It grows by one with each segment that has nothing worth trying.
+    pub length: usize,
+    pub to_skip: usize,
 }
 
 #[derive(Default)]
