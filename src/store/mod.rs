@@ -24,6 +24,7 @@ mod versions;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
+use foldhash::quality::SeedableRandomState;
 use parking_lot::{Mutex, MutexGuard};
 
 pub use self::batch::{Batch, MAX_BATCH, Plan};
@@ -69,6 +70,8 @@ pub struct StoreOptions {
     pub cas_enabled: bool,
     /// Every token is greater than this.
     pub cas_seed: Cas,
+    /// It is random, so that clients cannot aim keys at one bucket. A fixed one makes a run repeatable.
+    pub hasher: SeedableRandomState,
     /// Whether expired items go without being read. `-o no_lru_crawler` turns it off.
     pub sweep: bool,
     /// `--compress`. A route can say otherwise.
@@ -84,6 +87,7 @@ impl Default for StoreOptions {
             max_item: 1 << 20,
             cas_enabled: true,
             cas_seed: Cas::NONE,
+            hasher: SeedableRandomState::random(),
             sweep: true,
             compress: false,
         }

@@ -32,8 +32,6 @@ pub struct Shared {
     pub price: Mutex<Price>,
     pub evicted: Odometer,
     pub versions: Versions,
-    /// Seeded for each process, so that clients cannot aim keys at one bucket.
-    hasher: foldhash::quality::RandomState,
     written: Odometer,
     /// How far writes may pass the limit when nothing is evicted.
     overdraft: AtomicUsize,
@@ -48,7 +46,6 @@ impl Shared {
             evicted: Odometer::default(),
             memory,
             versions: Versions::default(),
-            hasher: Default::default(),
             written: Odometer::default(),
             overdraft: AtomicUsize::new(0),
             options,
@@ -57,7 +54,7 @@ impl Shared {
 
     #[inline]
     pub fn hash(&self, key: &[u8]) -> u64 {
-        let mut hasher = self.hasher.build_hasher();
+        let mut hasher = self.options.hasher.build_hasher();
         hasher.write(key);
         hasher.finish()
     }

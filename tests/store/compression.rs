@@ -7,7 +7,7 @@ use larder::store::Scope;
 use super::*;
 
 fn compressing(memory: usize) -> Store {
-    Store::new(StoreOptions { memory, threads: 1, compress: true, ..StoreOptions::default() })
+    Store::new(StoreOptions { memory, threads: 1, compress: true, ..options() })
 }
 
 /// A record of `fields` numbers. Its field names depend on `schema`, and do not repeat within it.
@@ -110,8 +110,7 @@ fn a_compressor_that_cannot_keep_up_still_gains_what_it_can() {
 
 #[test]
 fn flushed_values_teach_no_dictionary() {
-    let store =
-        Store::new(StoreOptions { threads: 1, compress: true, sweep: false, ..StoreOptions::default() });
+    let store = Store::new(StoreOptions { threads: 1, compress: true, sweep: false, ..options() });
     (0..1000).for_each(|id| put(&store, &format!("doc:{id}"), &document(1, 20, id)));
     store.flush(Ttl::EXPIRED, START);
     compress_all(&store);
@@ -139,7 +138,7 @@ fn a_flush_or_the_purge_of_a_family_takes_its_dictionary_too() {
 #[test]
 fn a_route_can_turn_it_off_or_on() {
     for by_default in [true, false] {
-        let store = Store::new(StoreOptions { compress: by_default, ..StoreOptions::default() });
+        let store = Store::new(StoreOptions { compress: by_default, ..options() });
         let family = Rules::family(RouteId(1), "own:{id}".parse().unwrap());
         let routes = RouteTable::new(vec![Rules { compress: Some(!by_default), ..family }]);
         store.set_routes(&Arc::new(routes), false, START);

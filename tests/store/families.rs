@@ -52,7 +52,7 @@ fn a_rare_shape_is_not_named() {
 
 #[test]
 fn what_compression_would_save_is_what_it_then_saves() {
-    let store = Store::new(StoreOptions { compress: true, ..StoreOptions::default() });
+    let store = Store::new(StoreOptions { compress: true, ..options() });
     (0..20_000).for_each(|id| put(&store, &format!("doc:{id}"), &document(1, 20, id)));
     let before = shape(&store, "doc:*");
     compress_all(&store);
@@ -66,7 +66,7 @@ fn what_compression_would_save_is_what_it_then_saves() {
 
 #[test]
 fn a_route_that_refuses_compression_gets_no_trial_of_it() {
-    let store = Store::new(StoreOptions::default());
+    let store = Store::new(options());
     let rules = Rules { compress: Some(false), ..Rules::family(RouteId(1), "doc:{id}".parse().unwrap()) };
     store.set_routes(&Arc::new(RouteTable::new(vec![rules])), true, START);
     (0..1000).for_each(|id| put(&store, &format!("doc:{id}"), &document(1, 20, id)));

@@ -89,7 +89,7 @@ fn no_wrong_value_no_lost_increment_and_one_winner_for_each_token() {
 
 #[test]
 fn nor_with_compression() {
-    let store = Store::new(StoreOptions { memory: 4 * MIB, compress: true, ..StoreOptions::default() });
+    let store = Store::new(StoreOptions { memory: 4 * MIB, compress: true, ..options() });
     assert!(run_history(store).compressed_items > 0);
 }
 

@@ -53,7 +53,7 @@ fn load(store: &Store, key: &str) {
 
 #[test]
 fn a_revalidation_does_not_vouch_for_a_placeholder() {
-    let store = routed(StoreOptions::default());
+    let store = routed(options());
     load(&store, "k:1");
     let refresh = load_for(&store, "k:1", Read::default(), START.plus(NEARLY)).unwrap();
     assert!(refresh.claim() && refresh.take_etag().is_some());
@@ -67,7 +67,7 @@ fn a_revalidation_does_not_vouch_for_a_placeholder() {
 
 #[test]
 fn a_key_that_cannot_be_refreshed_pauses_only_itself() {
-    let (store, now) = (routed(StoreOptions::default()), START.plus(NEARLY));
+    let (store, now) = (routed(options()), START.plus(NEARLY));
     load(&store, "k:1");
     load(&store, "k:2");
     let refresh = |key, now| load_for(&store, key, Read::default(), now);
@@ -80,7 +80,7 @@ fn a_key_that_cannot_be_refreshed_pauses_only_itself() {
 #[test]
 fn a_read_that_loads_touches_with_or_without_tokens() {
     for cas_enabled in [true, false] {
-        let store = routed(StoreOptions { cas_enabled, ..StoreOptions::default() });
+        let store = routed(StoreOptions { cas_enabled, ..options() });
         let gat = Read { touch: Some(Ttl::EXPIRED), ..Read::default() };
         let flight = load_for(&store, "k:0", gat, START).unwrap();
         store.land(&flight, found(), START, &mut Errands::default());
@@ -91,7 +91,7 @@ fn a_read_that_loads_touches_with_or_without_tokens() {
 
 #[test]
 fn a_preload_whose_rows_have_grown_stays_within_memory() {
-    let store = routed(StoreOptions { memory: 4 * MIB, policy: Policy::Ttl, ..StoreOptions::default() });
+    let store = routed(StoreOptions { memory: 4 * MIB, policy: Policy::Ttl, ..options() });
     let pass = |len: usize| {
         let (ticket, value) = (store.page_ticket(ROUTE, START), vec![b'v'; len]);
         let row = |n| {
@@ -109,7 +109,7 @@ fn a_preload_whose_rows_have_grown_stays_within_memory() {
 #[test]
 fn loads_stay_near_the_limit_when_nothing_can_be_evicted_for_them() {
     const LIMIT: usize = 1024 * MIB;
-    let store = routed(StoreOptions { memory: LIMIT, policy: Policy::Ttl, ..StoreOptions::default() });
+    let store = routed(StoreOptions { memory: LIMIT, policy: Policy::Ttl, ..options() });
     let _full = store.memory().items.charge(LIMIT);
     let room = Room::new(store.memory().clone(), LIMIT / 4, || ());
     let admitted: Vec<_> = (0..64).map_while(|_| room.reserve(8 * MIB).now_or_never()).collect();
@@ -121,7 +121,7 @@ fn loads_stay_near_the_limit_when_nothing_can_be_evicted_for_them() {
 fn a_refresh_does_not_undo_an_expiry_that_a_client_brought_forward() {
     let (now, second) = (START.plus(NEARLY), Duration::from_secs(1));
     for (left, answer) in itertools::iproduct!([0, 2], [found, || Fetched::Unchanged]) {
-        let (store, ttl) = (routed(StoreOptions::default()), Ttl::of(left * second));
+        let (store, ttl) = (routed(options()), Ttl::of(left * second));
         load(&store, "k:1");
         let first = load_for(&store, "k:1", Read { touch: Some(ttl), ..Read::default() }, now).unwrap();
         store.land(&first, answer(), now, &mut Errands::default());
@@ -136,7 +136,7 @@ fn a_refresh_does_not_undo_an_expiry_that_a_client_brought_forward() {
 
 #[test]
 fn a_touch_keeps_a_value_that_is_served_as_stale() {
-    let (store, now) = (routed(StoreOptions::default()), START.plus(2 * TTL));
+    let (store, now) = (routed(options()), START.plus(2 * TTL));
     set_route(&store, |rules| rules.stale = 2 * TTL);
     load(&store, "k:1");
     let touch = Command::Touch { ttl: Ttl::FOREVER, wants_cas: false };
@@ -147,7 +147,7 @@ fn a_touch_keeps_a_value_that_is_served_as_stale() {
 
 #[test]
 fn entries_that_outlive_a_reload_follow_its_ttl_and_stale() {
-    let store = routed(StoreOptions::default());
+    let store = routed(options());
     load(&store, "k:1");
     assert!(set(&store, "k:2", 1));
     set_route(&store, |rules| (rules.ttl, rules.stale) = (TTL / 4, TTL / 4));
@@ -157,7 +157,7 @@ fn entries_that_outlive_a_reload_follow_its_ttl_and_stale() {
 
 #[test]
 fn a_reserve_that_a_reload_adds_protects_the_entries_that_are_there() {
-    let store = routed(StoreOptions { memory: 8 * MIB, ..StoreOptions::default() });
+    let store = routed(StoreOptions { memory: 8 * MIB, ..options() });
     fill(&store, "k:", 5000, 100);
     set_route(&store, |rules| rules.reserve = 2 * MIB);
     fill(&store, "flood", 30_000, 1000);

@@ -12,6 +12,7 @@ mod sizing;
 use std::sync::Arc;
 use std::time::Duration;
 
+use foldhash::quality::SeedableRandomState;
 use larder::clock::{Time, Ttl};
 use larder::command::{Command, Mode, Outcome, Read, Write};
 use larder::store::{Errands, Policy, RouteId, RouteTable, Rules, Store, StoreOptions};
@@ -19,8 +20,13 @@ use larder::store::{Errands, Policy, RouteId, RouteTable, Rules, Store, StoreOpt
 const MIB: usize = 1 << 20;
 const START: Time = Time(8);
 
+/// With a fixed hash, because which keys are sampled decides what `lru` learns.
+fn options() -> StoreOptions {
+    StoreOptions { hasher: SeedableRandomState::fixed(), ..StoreOptions::default() }
+}
+
 fn store(policy: Policy, memory: usize) -> Store {
-    Store::new(StoreOptions { memory, policy, threads: 2, ..StoreOptions::default() })
+    Store::new(StoreOptions { memory, policy, threads: 2, ..options() })
 }
 
 fn reserve(store: &Store, template: &str, bytes: usize) {

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use foldhash::quality::SeedableRandomState;
 use larder::clock::{Time, Ttl};
 use larder::command::{Cas, Command, Count, Delete, Mode, Outcome, Read, Write, item_size};
 use larder::memory::ValueWriter;
@@ -45,7 +46,8 @@ pub fn run(pick: &mut dyn FnMut(usize) -> Option<usize>) -> Option<()> {
     let lossy = policy != Policy::Ttl && pick(2)? == 1;
     let (memory, threads) = if lossy { (1 << 20, 1) } else { (256 << 20, 1 + pick(2)?) };
     let options = StoreOptions { memory, threads, policy, max_item: MAX_ITEM, ..StoreOptions::default() };
-    let store = Store::new(StoreOptions { compress: pick(2)? == 1, ..options });
+    let store =
+        Store::new(StoreOptions { compress: pick(2)? == 1, hasher: SeedableRandomState::fixed(), ..options });
     let rules = Rules {
         flags: 16,
         reserve: pick(2)? << 17,

@@ -80,6 +80,7 @@ impl Plan {
             cas_enabled: !flags.disable_cas,
             cas_seed: Cas::from_clock(),
             sweep: !extended.no_sweep,
+            ..StoreOptions::default()
         };
         ensure!(
             store.max_item <= store.memory / 2,

@@ -24,7 +24,7 @@ impl Thrift {
     /// Instead of evicting. It costs up to five moves for each dead record.
     pub const FULL: Thrift = Thrift { parts: 10, window: 6 };
     /// Instead of refusing a write.
-    pub const DESPERATE: Thrift = Thrift { parts: 1000, window: 64 };
+    pub const DESPERATE: Thrift = Thrift { parts: 64, window: 64 };
 }
 
 /// Fills segments, one after another, with records that have seen every ban.
@@ -82,7 +82,8 @@ impl Items {
         (0..self.log.queues.len()).find_map(|position| {
             let queue = &self.log.queues[position];
             // Neither the segment that is being evicted nor the one that is being filled is waste.
-            let sealed = queue.segments.len().saturating_sub(2) * BLOCK;
+            // Nor is what is left at the end of a full one.
+            let sealed = queue.segments.len().saturating_sub(2) * (BLOCK - self.log.usual_size());
             let waste = sealed.saturating_sub(queue.live).max(queue.dead);
             let is_wasteful = waste >= (sealed / thrift.parts).max(BLOCK);
             Some((position, is_wasteful.then(|| self.best_window(position, thrift.window))??))
