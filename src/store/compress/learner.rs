@@ -118,7 +118,7 @@ impl Learners {
         stamp: Stamp,
     ) -> Option<&mut Learner> {
         let prefixes = if route == RouteId::NONE { shapes_of(key) } else { [&[][..]; 3] };
-        let mut prefixes = prefixes.into_iter().dedup_by(|wide, narrow| wide.len() == narrow.len());
+        let mut prefixes = prefixes.into_iter().dedup();
         let id = prefixes.find_map(|prefix| self.admit(route, prefix, len, memory))?;
         let learner = self.learners.get_mut(&id)?;
         learner.last_seen = stamp;
