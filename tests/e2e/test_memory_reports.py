@@ -99,7 +99,8 @@ def test_compression_saves_memory_only_where_it_is_on(start_larder, flags, setti
 
     eventually(lambda: int(families(larder)[compressed]["saved_bytes"]), 60, interval=0.2)
     untouched = families(larder)[raw]
-    assert int(untouched["saved_bytes"]) == 0 and int(untouched["savable_bytes"]) > 0
+    assert int(untouched["saved_bytes"]) == 0
+    assert (int(untouched["savable_bytes"]) == 0) == (setting == "false")
 
 
 @pytest.mark.parametrize("protocol", ["ascii", "binary"])
