@@ -159,7 +159,7 @@ pub fn run(
         "Random values, which do not shrink: CPU ns for an evicting set",
         "Larder | With --compress | Change | Items",
     );
-    for len in [100, 1_000, 180_000] {
+    for len in [100, 1_000, 100_000, 180_000] {
         report.row(&format!("real/random/{len}b"), |_| {
             let samples = random_samples(len);
             let mut servers = [Full::new(larder, PLAIN, samples)?, Full::new(larder, COMPRESSING, samples)?];

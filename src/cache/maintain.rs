@@ -11,8 +11,8 @@ use crate::clock::Time;
 const IDLE_PAUSE: Duration = Duration::from_millis(200);
 /// Between steps, so that a long sweep takes turns with the workers for locks and cores.
 const BUSY_PAUSE: Duration = Duration::from_micros(20);
-/// Writers sweep for themselves when they need room. So beyond a first burst, sweeping here takes only one
-/// part in this many of the time, and a stream of purges cannot crowd out the reads.
+/// Beyond a first burst, sweeping that frees no memory takes only one part in this many of the time. So a
+/// stream of small purges, each of which visits every segment, cannot crowd out the reads.
 const TIDY_PARTS: u32 = 20;
 const TIDY_BURST: Duration = Duration::from_millis(50);
 /// Each period, half of the free memory beyond this goes back to the system.
@@ -27,8 +27,11 @@ pub fn spawn(cache: Weak<Cache>) {
     let maintain = move || {
         while let Some(cache) = cache.upgrade() {
             let (started, may_tidy) = (Instant::now(), tidy_debt <= TIDY_BURST * TIDY_PARTS);
+            let used = cache.memory().used();
             let mut busy = may_tidy && cache.store.tidy(Time::now());
-            tidy_debt += started.elapsed() * TIDY_PARTS;
+            if cache.memory().used() >= used {
+                tidy_debt += started.elapsed() * TIDY_PARTS;
+            }
             busy |= cache.store.maintain(Time::now());
             cache.memory().tidy();
             if released.elapsed() >= RELEASE_EVERY {

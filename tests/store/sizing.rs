@@ -47,7 +47,7 @@ fn assert_foresees(policy: Policy, load: impl Fn(&Store)) {
     let sizing = runs[1].1.expect("there have been enough reads");
     assert_eq!(sizing.map(|(multiple, _)| multiple), [0.5, 1.0, 2.0, 4.0]);
     // Each store hashes with its own seed, so this allows for an unlucky sample of so small a cache.
-    assert_near(sizing.map(|(_, ratio)| ratio), runs.map(|(ratio, _)| ratio), 0.05);
+    assert_near(sizing.map(|(_, ratio)| ratio), runs.map(|(ratio, _)| ratio), 0.03);
 }
 
 /// Keys whose popularity falls off as 1/rank.

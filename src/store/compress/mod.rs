@@ -57,7 +57,7 @@ impl Store {
                 // The copy may hold banned values, which no new dictionary may learn.
                 continue;
             }
-            let (mut shrunk, mut bytes, mut tried) = (Vec::new(), 0, false);
+            let (mut shrunk, mut bytes, mut tried) = (Vec::new(), 0, 0);
             for value in raw.values() {
                 let result = compressor.shrink(&value, self, &mut tried);
                 bytes += result.as_ref().map_or(0, |shrunk| shrunk.value.as_ref().len());
@@ -94,7 +94,7 @@ impl Store {
 }
 
 impl Compressor {
-    fn shrink(&mut self, raw: &RawValue<'_>, store: &Store, tried: &mut bool) -> Option<Shrunk> {
+    fn shrink(&mut self, raw: &RawValue<'_>, store: &Store, tried: &mut usize) -> Option<Shrunk> {
         if raw.value.chunks().next().is_some_and(looks_random) {
             return None;
         }
@@ -103,7 +103,7 @@ impl Compressor {
         if learner.as_mut().is_some_and(|learner| !learner.study(value, &mut self.encoder, &memory.items)) {
             return None;
         }
-        *tried = true;
+        *tried += 1;
         let encoding = learner.and_then(|learner| learner.encoding.as_ref());
         let mut writer = ValueWriter::new(memory, memory.items.charge(0));
         writer.push(&self.encoder.shrink(value, encoding)?);

@@ -20,7 +20,7 @@ use crate::store::routes::RouteId;
 /// A shorter value has little to give. A longer one would cost too much at each hit: time under the
 /// shard's lock, and a copy for each reader.
 pub const COMPRESSIBLE_SIZES: std::ops::RangeInclusive<usize> = 24..=128 << 10;
-/// However many segments in a row had nothing worth trying, one in this many is still looked at.
+/// However many segments in a row had next to nothing worth trying, one in this many is still looked at.
 const LONGEST_STRIDE: usize = 64;
 /// A segment that is still being filled is due once it stands for this many bytes, as with large values.
 const DUE_BYTES: usize = 4 * BLOCK;
@@ -105,13 +105,13 @@ impl Items {
         Some(RawSegment { id, end, records, places })
     }
 
-    /// Notes whether any value of a segment was worth trying to compress.
-    pub fn note_prospects(&mut self, raw: &RawSegment, was_worth_trying: bool) {
+    /// Notes how many values of a segment were worth trying to compress. A few always are, by chance.
+    pub fn note_prospects(&mut self, raw: &RawSegment, tried: usize) {
         let queue = self.log.segment(raw.id).queue;
         let stride = &mut self.log.queues[queue].stride;
-        if was_worth_trying {
+        if tried > raw.places.len() / 64 {
             *stride = Stride::default();
-        } else if !raw.places.is_empty() {
+        } else {
             *stride = Stride { to_skip: stride.length, length: (stride.length + 1).min(LONGEST_STRIDE - 1) };
         }
     }

@@ -66,7 +66,7 @@ pub struct Queue {
 /// How the compressor passes over one queue's segments, while their values do not shrink.
 #[derive(Default)]
 pub struct Stride {
-    /// It grows by one with each segment that has nothing worth trying.
+    /// It grows by one with each segment that has next to nothing worth trying.
     pub length: usize,
     pub to_skip: usize,
 }

@@ -16,7 +16,7 @@ const HALF_LIFE: f32 = 2.0;
 const CREDIT: f32 = 4.0 * Price::LEAST;
 
 /// A trial starts when a record passes the cursor, whether it is kept or not, and its key's next read
-/// wins it. So a class that is always evicted is measured as well as one that is always kept.
+/// wins it. So a class that is always evicted is measured too.
 pub struct Trials {
     running: [u32; Standing::CLASSES],
     won: [f32; Standing::CLASSES],
